@@ -1,0 +1,1 @@
+"""Public names for rules that users write."""

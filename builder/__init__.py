@@ -1,0 +1,1 @@
+"""Tensors, graphs, symbolic sizes, the primitives, the operators on them, and ONNX import."""

@@ -1,0 +1,8 @@
+"""What export writes into a file beyond the standard, and load reads back."""
+
+# Initializers with this prefix are constants of the graph, not weights.
+CONSTANT_PREFIX = "onnxgrad.const/"
+
+# Node metadata: the order of the derivative that a node belongs to, and its forward node.
+ORDER_KEY = "onnxgrad.order"
+FORWARD_KEY = "onnxgrad.forward"

@@ -1,0 +1,63 @@
+"""Element types."""
+
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+from onnx import helper
+
+from .errors import DTypeError
+
+DType: TypeAlias = np.dtype[Any]
+Array: TypeAlias = NDArray[Any]
+
+BOOL = np.dtype(np.bool_)
+INT32 = np.dtype(np.int32)
+INT64 = np.dtype(np.int64)
+FLOAT16 = np.dtype(np.float16)
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+FLOAT32 = np.dtype(np.float32)
+FLOAT64 = np.dtype(np.float64)
+# The dtype of a sequence, map or optional, which are not tensors.
+CONTAINER = np.dtype(np.void)
+
+HALVES = frozenset({FLOAT16, BFLOAT16})
+FLOATS = HALVES | {FLOAT32, FLOAT64}
+
+
+def is_float(dtype: DType) -> bool:
+    return dtype in FLOATS
+
+
+def is_integer(dtype: DType) -> bool:
+    return dtype.kind in "iu"
+
+
+def tangent_dtype(dtype: DType) -> DType:
+    """The type in which the derivative of a value accumulates."""
+    return FLOAT64 if dtype == FLOAT64 else FLOAT32
+
+
+def as_dtype(dtype: DTypeLike) -> DType:
+    try:
+        if dtype is None:
+            raise TypeError
+        result = np.dtype(dtype)
+        to_onnx_type(result)
+    except (TypeError, ValueError, KeyError):
+        raise DTypeError(
+            f"{dtype!r} is not an ONNX element type. Use a name such as 'float32' or 'int64'."
+        ) from None
+    return result
+
+
+def to_onnx_type(dtype: DType) -> int:
+    return int(helper.np_dtype_to_tensor_dtype(dtype))
+
+
+def from_onnx_type(code: int) -> DType:
+    try:
+        return np.dtype(helper.tensor_dtype_to_np_dtype(code))
+    except KeyError:
+        raise DTypeError(f"{code} is not the number of an ONNX element type.") from None

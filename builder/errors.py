@@ -1,0 +1,45 @@
+"""The errors that a user can cause."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class Error(Exception):
+    """Base of every error that a user can cause."""
+
+
+class ShapeError(Error, ValueError):
+    """Shapes, axes or indices do not fit."""
+
+
+class UnknownRankError(ShapeError):
+    """An operation needs the rank of a Tensor, and the graph does not determine it."""
+
+
+class DTypeError(Error, TypeError):
+    """An operand has the wrong type."""
+
+
+class ModelError(Error):
+    """A model cannot be read or written."""
+
+
+class UnknownNameError(Error, KeyError):
+    """A name is not in the graph."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class NotDifferentiableError(Error):
+    """Operators without a derivative lie between the input and the output."""
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the known names nearest to a misspelt one."""
+    names = list(known)
+    nearest = difflib.get_close_matches(name, names, n=3, cutoff=0.5)
+    if nearest:
+        return f"Did you mean {' or '.join(map(repr, nearest))}?"
+    more = ", ..." if len(names) > 8 else ""
+    return f"The names are: {', '.join(map(repr, names[:8])) or 'none'}{more}."

@@ -1,0 +1,259 @@
+"""Building the nodes of an ONNX graph, one by one."""
+
+from __future__ import annotations
+
+import functools
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from typing import Any
+
+import onnx
+from onnx import AttributeProto, GraphProto, NodeProto, TypeProto, helper
+
+from .. import primitives as P
+from ..conventions import FORWARD_KEY, ORDER_KEY
+from ..errors import Error, ModelError, UnknownRankError
+from ..node import Origin, next_serial, originating, scope
+from ..storage import ProtoStorage
+from ..tensor import Tensor
+from .registry import CONSTANT_OPS, IMPORTERS, Importer, NodeInfo, Unsupported
+from .upgrade import UPGRADES, Call
+
+# What an importer may raise when a node is malformed.
+_MALFORMED = (ValueError, TypeError, IndexError, KeyError, AttributeError, ArithmeticError)
+
+
+def attribute_value(attribute: AttributeProto) -> Any:
+    value = helper.get_attribute_value(attribute)
+    if attribute.type == AttributeProto.TENSOR:
+        return ProtoStorage(value).array()
+    if attribute.type == AttributeProto.STRING:
+        return value.decode(errors="replace")
+    if attribute.type == AttributeProto.STRINGS:
+        return tuple(item.decode(errors="replace") for item in value)
+    return tuple(value) if isinstance(value, list) else value
+
+
+def subgraphs_of(node: NodeProto) -> list[GraphProto]:
+    return [g for a in node.attribute for g in ([a.g] if a.HasField("g") else a.graphs)]
+
+
+def outer_names(graph: GraphProto) -> set[str]:
+    """The names that a subgraph reads from the graphs around it."""
+    read = {output.name for output in graph.output}
+    own = {each.name for each in (*graph.input, *graph.initializer)}
+    for node in graph.node:
+        read.update(node.input, *map(outer_names, subgraphs_of(node)))
+        own.update(node.output)
+    return read - own - {""}
+
+
+def _origin(node: NodeProto, op_type: str, outputs: Sequence[str]) -> Origin:
+    name = node.name or next(filter(None, outputs), "")
+    if not node.metadata_props:
+        return Origin(op_type, name)
+    metadata = {entry.key: entry.value for entry in node.metadata_props}
+    order = metadata.get(ORDER_KEY, "")
+    if not (order.isascii() and order.isdigit() and len(order) < 3):
+        return Origin(op_type, name)
+    return Origin(op_type, name, int(order), Origin(op_type, metadata.get(FORWARD_KEY, name)))
+
+
+@functools.cache
+def _has_function_body(op_type: str, domain: str, opset: int) -> bool:
+    try:
+        schema = onnx.defs.get_schema(op_type, opset, domain)
+    except onnx.defs.SchemaError:
+        return False
+    return bool(schema.has_function or schema.has_context_dependent_function)
+
+
+class Namespace:
+    """The values of one graph by name, and how to add those of its nodes.
+
+    Args:
+        strict: raise where a node is malformed. Otherwise it is kept, without a derivative, since
+            it may lie off the path or in a branch that never runs.
+        inner: the nodes are the insides of one operator, so they have no identity of their own.
+    """
+
+    def __init__(
+        self,
+        values: MutableMapping[str, Tensor],
+        opsets: Mapping[str, int],
+        hints: Mapping[str, TypeProto] | None = None,
+        strict: bool = False,
+        inner: bool = False,
+    ) -> None:
+        self.values, self.opsets, self.hints = values, opsets, hints or {}
+        self.strict, self.inner = strict, inner
+
+    def lookup(self, name: str) -> Tensor:
+        if name not in self.values:
+            raise ModelError(
+                f"the model reads {name!r}, which no input, weight or earlier node provides. The "
+                "file is damaged: export it again."
+            )
+        return self.values[name]
+
+    def call(self, graph: GraphProto, args: Sequence[Tensor]) -> list[Tensor]:
+        """Build a subgraph on `args`."""
+        own = {t.name: P.Constant(storage=ProtoStorage(t)) for t in graph.initializer}
+        own.update(zip((each.name for each in graph.input), args, strict=True))
+        hints = {info.name: info.type for info in (*graph.value_info, *graph.output)}
+        inside = Namespace(ChainMap(own, self.values), self.opsets, hints, self.strict, self.inner)
+        inside.add_nodes(graph.node)
+        return [inside.lookup(output.name) for output in graph.output]
+
+    def add_nodes(self, nodes: Iterable[NodeProto]) -> None:
+        values = self.values
+        with originating(scope.origin):
+            for node in nodes:
+                op_type, names = node.op_type, node.output[:]
+                inputs = [self.lookup(name) if name else None for name in node.input]
+                if not self.inner:
+                    scope.origin = _origin(node, op_type, names)
+                domain = node.domain
+                call = Call(op_type, "" if domain == "ai.onnx" else domain, inputs, node.attribute)
+                start = next_serial()
+                for name, result in zip(names, self.apply(call, names), strict=True):
+                    if result is not None:
+                        if not self.inner:
+                            if result.node.serial < start or result.name is not None:
+                                result = P.Identity(result)
+                            result.name = name
+                        values[name] = result
+
+    def apply(self, call: Call, names: Sequence[str]) -> list[Tensor | None]:
+        """The result of a node for each of `names` that is not empty."""
+        present = tuple(map(bool, names))
+        if call.domain not in self.opsets:
+            raise ModelError(
+                f"{call.op_type} is in the domain {call.domain!r}, of which the model imports no "
+                "version. The file is damaged: export it again."
+            )
+        opset = self.opsets[call.domain]
+        if not call.domain and opset < P.BASE_OPSET:
+            if call.op_type in UPGRADES:
+                call = self._upgraded(call, opset, present)
+            opset = P.BASE_OPSET
+        entry = IMPORTERS.get((call.domain, call.op_type))
+        obstacle = None
+        try:
+            results = self._equivalent(call, entry, opset, present)
+            if results is not None:
+                is_kept = entry is None or entry.keep
+                if is_kept and not self.inner and call.can_be_kept:
+                    wanted = [r for r, flag in zip(results, present, strict=False) if flag]
+                    form = call.form(opset, present)
+                    outputs = P.Fused.bind([*call.present_inputs, *wanted], {"form": form})
+                    return form.spread(outputs, present, None)
+                return [results[i] if flag else None for i, flag in enumerate(present)]
+        except (Unsupported, UnknownRankError) as error:
+            obstacle = str(error)
+        except ModelError:
+            raise
+        except (Error, *_MALFORMED) as error:
+            if self.strict and isinstance(error, Error):
+                raise
+            obstacle = str(error) if isinstance(error, Error) else f"it is malformed ({error})."
+            if self.strict:
+                raise ModelError(f"cannot build {call.op_type}: {obstacle}") from None
+        return self._as_it_is(call, opset, names, obstacle)
+
+    def _upgraded(self, call: Call, opset: int, present: tuple[bool, ...]) -> Call:
+        try:
+            return UPGRADES[call.op_type](call, opset, present)
+        except ModelError:
+            raise
+        except (Error, *_MALFORMED) as error:
+            raise ModelError(f"cannot read a {call.op_type} of opset {opset}: {error}") from None
+
+    def _equivalent(
+        self, call: Call, entry: Importer | None, opset: int, present: tuple[bool, ...]
+    ) -> Sequence[Tensor] | None:
+        """The node's results in primitives; None if its derivative is zero."""
+        if entry is None:
+            if (call.domain, call.op_type) in CONSTANT_OPS:
+                return None
+            if _has_function_body(call.op_type, call.domain, opset):
+                return expand_function(call, opset, present)
+            raise Unsupported("there is no rule for this operator.")
+        attrs = {a.name: attribute_value(a) for a in call.attributes} if call.attributes else {}
+        if entry.attributes is not None and not entry.attributes.issuperset(attrs):
+            unknown = ", ".join(sorted(attrs.keys() - entry.attributes))
+            raise Unsupported(f"there is no rule for its attribute {unknown}.")
+        if entry.wants_node:
+            attrs["node"] = NodeInfo(call.op_type, opset, present, self.call)
+        inputs = list(call.inputs)
+        while inputs and inputs[-1] is None:
+            inputs.pop()
+        returned = entry.function(*inputs, **attrs)
+        if returned is None:
+            return None
+        results: Sequence[Any] = (returned,) if isinstance(returned, Tensor) else returned
+        if any(
+            flag and (i >= len(results) or results[i] is None) for i, flag in enumerate(present)
+        ):
+            raise Unsupported("there is no rule for all of the outputs that it has here.")
+        return results
+
+    def _as_it_is(
+        self, call: Call, opset: int, names: Sequence[str], obstacle: str | None
+    ) -> list[Tensor | None]:
+        graphs = [a.g for a in call.attributes if a.HasField("g")]
+        if not call.can_be_kept or any(map(outer_names, graphs)):
+            raise ModelError(f"cannot read a {call.op_type} node: {obstacle}")
+        present = tuple(map(bool, names))
+        hints = () if self.strict else tuple(self.hints.get(name) for name in names if name)
+        form = call.form(opset, present, obstacle, hints)
+        return form.spread(P.Onnx.bind(call.present_inputs, {"form": form}), present, None)
+
+
+def expand_function(call: Call, opset: int, present: tuple[bool, ...]) -> list[Any]:
+    """Build the function body that the standard gives for an operator."""
+    schema = onnx.defs.get_schema(call.op_type, opset, call.domain)
+    node = helper.make_node(
+        call.op_type,
+        ["" if each is None else f"in{i}" for i, each in enumerate(call.inputs)],
+        [f"out{i}" if flag else "" for i, flag in enumerate(present)],
+        domain=call.domain,
+    )
+    node.attribute.extend(call.attributes)
+    api: Any = schema
+    if schema.has_context_dependent_function:
+        version = max(v for v in api.context_dependent_function_opset_versions if v <= opset)
+        types = [TypeProto() if t is None else P.type_proto(t, {}) for t in call.inputs]
+        body = api.get_context_dependent_function_with_opset_version(
+            version, node.SerializeToString(), [each.SerializeToString() for each in types]
+        )
+    else:
+        version = max(v for v in api.function_opset_versions if v <= opset)
+        body = api.get_function_with_opset_version(version)
+    function = onnx.FunctionProto.FromString(body)
+    if not function.node:
+        raise Unsupported("the standard gives no function body for it with these attributes.")
+    given = {name: a.default_value for name, a in schema.attributes.items() if a.default_value.type}
+    given.update({attribute.name: attribute for attribute in call.attributes})
+    values = {n: t for n, t in zip(function.input, call.inputs, strict=False) if t is not None}
+    _bind_references(function.node, given, set(function.input) - values.keys())
+    opsets = {each.domain: each.version for each in function.opset_import}
+    namespace = Namespace(values, {"": opset, **opsets}, strict=True, inner=True)
+    namespace.add_nodes(function.node)
+    return [values.get(name) for name in function.output]
+
+
+def _bind_references(
+    nodes: Iterable[NodeProto], given: Mapping[str, AttributeProto], absent: set[str]
+) -> None:
+    for node in nodes:
+        node.input[:] = ["" if name in absent else name for name in node.input]
+        for attribute in list(node.attribute):
+            if attribute.ref_attr_name in given:
+                name = attribute.name
+                attribute.CopyFrom(given[attribute.ref_attr_name])
+                attribute.name = name
+            elif attribute.ref_attr_name:
+                node.attribute.remove(attribute)
+        for graph in subgraphs_of(node):
+            _bind_references(graph.node, given, absent)

@@ -1,0 +1,69 @@
+"""The table of importers, each of which states an ONNX operator in primitives."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from onnx import GraphProto
+
+from ..errors import Error
+from ..tensor import Tensor
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class Unsupported(Error):
+    """Raised by an importer: the node is kept as it is, and has no derivative for this reason."""
+
+
+class NodeInfo(NamedTuple):
+    """Passed to an importer that has a keyword parameter `node`."""
+
+    op_type: str
+    # The version of the operator's domain, after the upgrade to opset 18.
+    opset: int
+    # Which outputs are present.
+    outputs: tuple[bool, ...]
+    # Builds a subgraph where we stand, on the given inputs, and returns its outputs.
+    call: Callable[[GraphProto, Sequence[Tensor]], list[Tensor]]
+
+
+class Importer(NamedTuple):
+    function: Callable[..., Any]
+    keep: bool
+    # The attributes that the function knows; None if it takes any.
+    attributes: frozenset[str] | None
+    wants_node: bool
+
+
+IMPORTERS: dict[tuple[str, str], Importer] = {}
+# Operators of the standard whose derivative is zero, by domain and name.
+CONSTANT_OPS: set[tuple[str, str]] = set()
+
+
+def importer(
+    *op_types: str, domain: str = "", keep: bool = True
+) -> Callable[[_Function], _Function]:
+    """Register `function(*inputs, **attributes)`, which returns a Tensor or one for each output.
+
+    Absent inputs are None. Attributes are Python values: str, tuple, array or GraphProto. Results
+    are cast to nothing and checked against nothing, so they must have the operator's dtypes.
+
+    With `keep`, export writes the node as it came unless a derivative needs its insides. That suits
+    operators with a fused kernel. An importer that returns None leaves the node as it is, with a
+    derivative of zero.
+    """
+
+    def register(function: _Function) -> _Function:
+        parameters = inspect.signature(function).parameters.values()
+        names = frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        entry = Importer(function, keep, None if takes_any else names - {"node"}, "node" in names)
+        IMPORTERS.update({(domain, op_type): entry for op_type in op_types})
+        return function
+
+    return register
+
+
+def constant_ops(op_types: str, domain: str = "") -> None:
+    CONSTANT_OPS.update((domain, op_type) for op_type in op_types.split())

@@ -1,0 +1,259 @@
+"""Elementwise operators."""
+
+import math
+from collections.abc import Callable
+
+from .. import primitives as P
+from ..dtypes import BOOL, FLOAT32, is_float
+from ..errors import DTypeError
+from ..node import Primitive
+from ..tensor import Tensor
+from .operands import Operand, as_bool, as_float, as_tensor, common
+
+
+def _documented(function: Callable[..., Tensor], name: str, doc: str) -> None:
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = doc
+
+
+def _of_floats(op: Primitive, name: str) -> Callable[[Operand], Tensor]:
+    def function(x: Operand) -> Tensor:
+        return op(as_float(x, name))
+
+    _documented(function, name, f"Elementwise {name}.")
+    return function
+
+
+def _of_numbers(op: Primitive, name: str) -> Callable[..., Tensor]:
+    def function(*operands: Operand) -> Tensor:
+        first, last = operands[0], operands[-1]
+        same = type(first) is Tensor and type(last) is Tensor and first.dtype == last.dtype
+        tensors: list[Tensor] = operands if same else common(*operands)  # type: ignore[assignment]
+        if tensors[0].dtype == BOOL and op is not P.Equal:
+            raise DTypeError(f"{name} needs numbers, not bool. Use & | ~, or convert with astype.")
+        return op(*tensors)
+
+    return function
+
+
+def _unary(op: Primitive, name: str) -> Callable[[Operand], Tensor]:
+    apply = _of_numbers(op, name)
+
+    def function(x: Operand) -> Tensor:
+        return apply(x)
+
+    _documented(function, name, f"Elementwise {name}.")
+    return function
+
+
+def _binary(op: Primitive, name: str, swap: bool = False) -> Callable[[Operand, Operand], Tensor]:
+    apply = _of_numbers(op, name)
+
+    def function(x: Operand, y: Operand) -> Tensor:
+        return apply(y, x) if swap else apply(x, y)
+
+    _documented(function, name, f"Elementwise {name}, with broadcasting.")
+    return function
+
+
+def _rounding(op: Primitive, name: str) -> Callable[[Operand], Tensor]:
+    def function(x: Operand) -> Tensor:
+        x = as_tensor(x)
+        return op(x) if is_float(x.dtype) else x
+
+    _documented(function, name, f"Elementwise {name}. Its derivative is 0.")
+    return function
+
+
+def _logical(op: Primitive, name: str) -> Callable[..., Tensor]:
+    def function(*operands: Operand) -> Tensor:
+        if len(operands) != (1 if op is P.Not else 2):
+            raise DTypeError(f"{name} cannot take {len(operands)} operands.")
+        return op(*(as_bool(operand, name) for operand in operands))
+
+    _documented(function, name, f"Elementwise {name} of bool Tensors.")
+    return function
+
+
+exp = _of_floats(P.Exp, "exp")
+log = _of_floats(P.Log, "log")
+sqrt = _of_floats(P.Sqrt, "sqrt")
+sin = _of_floats(P.Sin, "sin")
+cos = _of_floats(P.Cos, "cos")
+tan = _of_floats(P.Tan, "tan")
+arcsin = _of_floats(P.Asin, "arcsin")
+arccos = _of_floats(P.Acos, "arccos")
+arctan = _of_floats(P.Atan, "arctan")
+sinh = _of_floats(P.Sinh, "sinh")
+cosh = _of_floats(P.Cosh, "cosh")
+tanh = _of_floats(P.Tanh, "tanh")
+arcsinh = _of_floats(P.Asinh, "arcsinh")
+arccosh = _of_floats(P.Acosh, "arccosh")
+arctanh = _of_floats(P.Atanh, "arctanh")
+erf = _of_floats(P.Erf, "erf")
+sigmoid = _of_floats(P.Sigmoid, "sigmoid")
+softplus = _of_floats(P.Softplus, "softplus")
+isnan = _of_floats(P.IsNaN, "isnan")
+
+negative = _unary(P.Neg, "negative")
+abs = _unary(P.Abs, "abs")
+sign = _unary(P.Sign, "sign")
+relu = _unary(P.Relu, "relu")
+floor = _rounding(P.Floor, "floor")
+ceil = _rounding(P.Ceil, "ceil")
+round = _rounding(P.Round, "round")
+
+add = _binary(P.Add, "add")
+subtract = _binary(P.Sub, "subtract")
+multiply = _binary(P.Mul, "multiply")
+power = _binary(P.Pow, "power")
+maximum = _binary(P.Max, "maximum")
+minimum = _binary(P.Min, "minimum")
+equal = _binary(P.Equal, "equal")
+less = _binary(P.Less, "less")
+less_equal = _binary(P.LessOrEqual, "less_equal")
+greater = _binary(P.Less, "greater", swap=True)
+greater_equal = _binary(P.LessOrEqual, "greater_equal", swap=True)
+
+logical_and = _logical(P.And, "logical_and")
+logical_or = _logical(P.Or, "logical_or")
+logical_xor = _logical(P.Xor, "logical_xor")
+logical_not = _logical(P.Not, "logical_not")
+
+
+def identity(x: Operand) -> Tensor:
+    """The same value as a Tensor of its own."""
+    return P.Identity(as_tensor(x))
+
+
+def stop_gradient(t: Operand) -> Tensor:
+    """The same value, with no derivative."""
+    return P.StopGradient(as_tensor(t))
+
+
+def not_equal(x: Operand, y: Operand) -> Tensor:
+    """Elementwise x != y."""
+    return P.Not(equal(x, y))
+
+
+def divide(x: Operand, y: Operand) -> Tensor:
+    """Elementwise true division."""
+    has_tensor = isinstance(x, Tensor) or isinstance(y, Tensor)
+    a, b = common(x, y) if has_tensor else common(as_float(x, "divide"), y)
+    if not is_float(a.dtype):
+        raise DTypeError(f"/ needs float Tensors, not {a.dtype}. Use //, or convert with astype.")
+    return P.Div(a, b)
+
+
+def mod(x: Operand, y: Operand) -> Tensor:
+    """The remainder with the sign of the divisor, as in NumPy."""
+    x, y = common(x, y)
+    if not is_float(x.dtype):
+        return P.Mod(x, y, fmod=0)
+    remainder = P.Mod(x, y, fmod=1)
+    return where((remainder != 0) & ((remainder < 0) ^ (y < 0)), remainder + y, remainder)
+
+
+def floor_divide(x: Operand, y: Operand) -> Tensor:
+    """Elementwise division, rounded down."""
+    x, y = common(x, y)
+    exact = P.Div(x - mod(x, y), y)
+    return round(exact) if is_float(x.dtype) else exact
+
+
+def where(condition: Operand, x: Operand, y: Operand) -> Tensor:
+    """x where `condition` holds and y elsewhere. NaN in the side not taken does not spread."""
+    return P.Where(as_bool(condition, "where"), *common(x, y))
+
+
+def square(x: Operand) -> Tensor:
+    """Elementwise x * x."""
+    x = as_tensor(x)
+    return x * x
+
+
+def reciprocal(x: Operand) -> Tensor:
+    """Elementwise 1 / x."""
+    return 1 / as_float(x, "reciprocal")
+
+
+def rsqrt(x: Operand) -> Tensor:
+    """Elementwise 1 / sqrt(x)."""
+    return 1 / sqrt(x)
+
+
+def trunc(x: Operand) -> Tensor:
+    """Round towards zero. Its derivative is 0."""
+    x = as_tensor(x)
+    return where(x < 0, ceil(x), floor(x))
+
+
+def isinf(x: Operand) -> Tensor:
+    """Whether each element is infinite."""
+    return equal(abs(as_float(x, "isinf")), math.inf)
+
+
+def isfinite(x: Operand) -> Tensor:
+    """Whether each element is neither infinite nor NaN."""
+    return abs(as_float(x, "isfinite")) < math.inf
+
+
+def clip(x: Operand, min: Operand | None = None, max: Operand | None = None) -> Tensor:
+    """Limit x to [min, max]. On a bound the gradient goes to the bound, so it is 0 in x."""
+    x = as_tensor(x)
+    if not is_float(x.dtype):
+        x = x if min is None else maximum(x, min)
+        return x if max is None else minimum(x, max)
+    x, low, high = common(x, -math.inf if min is None else min, math.inf if max is None else max)
+    if low.dims == () and high.dims == ():
+        return P.Clip(x, low, high)
+    raised = where(x <= low, low, x)
+    return where(raised >= high, high, raised)
+
+
+def _ignoring_nan(op: Primitive, x: Operand, y: Operand) -> Tensor:
+    x, y = common(x, y)
+    return where(isnan(x), y, where(isnan(y), x, op(x, y))) if is_float(x.dtype) else op(x, y)
+
+
+def fmax(x: Operand, y: Operand) -> Tensor:
+    """Elementwise maximum that prefers a number to NaN."""
+    return _ignoring_nan(P.Max, x, y)
+
+
+def fmin(x: Operand, y: Operand) -> Tensor:
+    """Elementwise minimum that prefers a number to NaN."""
+    return _ignoring_nan(P.Min, x, y)
+
+
+def log1p(x: Operand) -> Tensor:
+    """log(1 + x), accurate for small x."""
+    x = as_float(x, "log1p")
+    shifted = x + 1
+    plain = log(shifted)
+    # The quotient undoes the rounding of 1 + x (Goldberg, 1991).
+    corrected = where(isinf(shifted), plain, plain * (x / (shifted - 1)))
+    return P.Surrogate(where(equal(shifted, 1), x, corrected), plain)
+
+
+def expm1(x: Operand) -> Tensor:
+    """exp(x) - 1, accurate for small x."""
+    x = as_float(x, "expm1")
+    grown = exp(x)
+    plain = grown - 1
+    corrected = where(equal(grown, 1), x, plain * (x / log(grown)))
+    return P.Surrogate(where(abs(x) < 0.5, corrected, plain), plain)
+
+
+def logaddexp(x: Operand, y: Operand) -> Tensor:
+    """log(exp(x) + exp(y)) without overflow."""
+    x, y = common(x, y)
+    first = x >= y
+    high, low = where(first, x, y), where(first, y, x)
+    # With both at -inf, or one at +inf, the difference would be NaN.
+    return high + softplus(where(isinf(high), -math.inf, low - high))
+
+
+def widened(x: Tensor) -> Tensor:
+    """x in float32 if it is a 16-bit float, for the inside of a computation of many steps."""
+    return P.Cast(x, dtype=FLOAT32) if is_float(x.dtype) and x.dtype.itemsize == 2 else x

@@ -1,0 +1,76 @@
+"""Tensors made from nothing but a shape."""
+
+from numpy.typing import DTypeLike
+
+from .. import primitives as P
+from .. import sizes
+from ..dtypes import as_dtype
+from ..errors import ShapeError
+from ..sizes import Dim
+from ..tensor import Tensor
+from ..values import shape_of, sizes_tensor
+from .operands import Operand, ShapeLike, as_shape, as_size, as_tensor, astype
+from .shaping import broadcast_to, reshape
+
+
+def _typed(value: Operand, dtype: DTypeLike | None) -> Tensor:
+    return as_tensor(value) if dtype is None else astype(as_tensor(value, as_dtype(dtype)), dtype)
+
+
+def full(shape: ShapeLike, fill_value: Operand, dtype: DTypeLike | None = None) -> Tensor:
+    """A Tensor of the given shape, filled with one value."""
+    return broadcast_to(_typed(fill_value, dtype), as_shape(shape))
+
+
+def zeros(shape: ShapeLike, dtype: DTypeLike = "float32") -> Tensor:
+    """A Tensor of zeros."""
+    return full(shape, 0, dtype)
+
+
+def ones(shape: ShapeLike, dtype: DTypeLike = "float32") -> Tensor:
+    """A Tensor of ones."""
+    return full(shape, 1, dtype)
+
+
+def full_like(x: Operand, fill_value: Operand, dtype: DTypeLike | None = None) -> Tensor:
+    """One value, in the shape of x and by default in its dtype."""
+    x = as_tensor(x)
+    filled = P.Expand(_typed(fill_value, x.dtype if dtype is None else dtype), shape_of(x))
+    if filled.graph is None:
+        filled.graph = x.graph
+    return filled
+
+
+def zeros_like(x: Operand, dtype: DTypeLike | None = None) -> Tensor:
+    """Zeros in the shape of x."""
+    return full_like(x, 0, dtype)
+
+
+def ones_like(x: Operand, dtype: DTypeLike | None = None) -> Tensor:
+    """Ones in the shape of x."""
+    return full_like(x, 1, dtype)
+
+
+def iota(length: Dim, axis: int = 0, rank: int = 1) -> Tensor:
+    """0, 1, ..., length - 1 along `axis` of a Tensor whose other sizes are 1."""
+    counter = P.Iota(sizes_tensor([length], scalar=True))
+    return reshape(counter, [length if i == axis % rank else 1 for i in range(rank)])
+
+
+def arange(
+    start: Dim | Tensor, stop: Dim | Tensor | None = None, step: int = 1, dtype: DTypeLike = "int64"
+) -> Tensor:
+    """The integers from `start` up to `stop`, or from 0 up to `start`. Both may be symbolic."""
+    first, last = (0, as_size(start)) if stop is None else (as_size(start), as_size(stop))
+    if not isinstance(step, int) or step == 0:
+        raise ShapeError(f"the step of arange must be an int other than 0, not {step!r}.")
+    span = last - first if step > 0 else first - last
+    counter = iota(sizes.maximum(sizes.ceildiv(span, abs(step)), 0))
+    counter = counter if step == 1 else counter * step
+    return astype(counter if first == 0 else counter + first, dtype)
+
+
+def eye(n: Dim, m: Dim | None = None, dtype: DTypeLike = "float32") -> Tensor:
+    """An n by m matrix with ones on its diagonal."""
+    rows, columns = as_shape([n, n if m is None else m])
+    return astype(P.Equal(iota(rows, 0, 2), iota(columns, 1, 2)), dtype)

@@ -1,0 +1,235 @@
+"""Reading and writing elements by index."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from .. import primitives as P
+from .. import sizes
+from ..dtypes import BOOL, INT64
+from ..errors import DTypeError, ShapeError
+from ..sizes import Dim, Shape, Size, product
+from ..tensor import Tensor
+from ..values import elements, sizes_tensor
+from .arithmetic import equal, where
+from .creation import full, iota, ones
+from .operands import Operand, as_axis, as_index, as_size, as_tensor, astype, common
+from .raw import constant_op
+from .shaping import broadcast_arrays, broadcast_to, flatten, reshape, stack
+
+
+def _check_bounds(index: Tensor, length: Dim, column: int | None = None) -> None:
+    known = index.value
+    if known is not None and known.dtype != object and known.size and isinstance(length, int):
+        known = known if column is None else known[..., column]
+        if known.min() < -length or known.max() >= length:
+            worst = known.max() if known.max() >= length else known.min()
+            raise ShapeError(f"index {worst} is out of range for a size of {length}.")
+
+
+def take(x: Operand, indices: Operand, axis: int | None = None) -> Tensor:
+    """The slices at `indices` along `axis`, or the elements of the flattened x."""
+    x = flatten(x) if axis is None else as_tensor(x)
+    axis, index = as_axis(axis or 0, x.ndim), as_index(indices, "take")
+    _check_bounds(index, x.shape[axis])
+    return P.Take(x, index, axis=axis, ordered=False)
+
+
+def take_add(updates: Tensor, index: Tensor, length: Dim, axis: int = 0) -> Tensor:
+    """The adjoint of `take`: zeros of `length` along `axis`, plus each update at its index."""
+    return P.TakeAdd(updates, index, sizes_tensor([length]), axis=axis, ordered=False)
+
+
+def _index_along(x: Tensor, indices: Operand, axis: int, what: str) -> tuple[Tensor, int]:
+    index, axis = as_index(indices, what), as_axis(axis, x.ndim)
+    if index.ndim != x.ndim:
+        raise ShapeError(f"{what} needs indices of the rank of {x!r}, not {index!r}.")
+    _check_bounds(index, x.shape[axis])
+    return index, axis
+
+
+def take_along_axis(x: Operand, indices: Operand, axis: int | None) -> Tensor:
+    """Pick by index along `axis`. On the other axes x and `indices` broadcast."""
+    x = flatten(x) if axis is None else as_tensor(x)
+    index, axis = _index_along(x, indices, axis or 0, "take_along_axis")
+    others = sizes.broadcast_shapes(*(P.replace_axes(t.shape, [axis], [1]) for t in (x, index)))
+    x, index = (
+        broadcast_to(t, P.replace_axes(others, [axis], [t.shape[axis]])) for t in (x, index)
+    )
+    return P.TakeAlong(x, index, axis=axis)
+
+
+def last_writer_along(index: Tensor, shape: Shape, axis: int) -> Tensor:
+    """For each place in `shape`, the position of the last index that names it, or -1."""
+    order = broadcast_to(iota(index.shape[axis], axis, index.ndim), index.shape)
+    (last,) = constant_op(
+        "ScatterElements", full(shape, -1, INT64), index, order, axis=axis, reduction="max"
+    )
+    return last
+
+
+def overwrite_along(x: Tensor, index: Tensor, updates: Tensor, axis: int) -> Tensor:
+    """ONNX's ScatterElements. Of repeated indices the last wins, and only it has a derivative."""
+    last = last_writer_along(index, x.shape, axis)
+    wins = equal(P.TakeAlong(last, index, axis=axis), iota(index.shape[axis], axis, index.ndim))
+    kept = astype(where(wins, updates, 0), INT64 if x.dtype == BOOL else x.dtype)
+    written = P.TakeAlongAdd(kept, index, sizes_tensor(x.shape), axis=axis)
+    return where(last >= 0, astype(written, x.dtype), x)
+
+
+def _in_dtype_of(x: Tensor, value: Operand) -> Tensor:
+    same, value = common(x, value)
+    if same is not x:
+        raise DTypeError(f"cannot write {value.dtype} values into {x!r}. Convert with astype.")
+    return value
+
+
+def put_along_axis(x: Operand, indices: Operand, values: Operand, axis: int) -> Tensor:
+    """A copy of x with `values` at `indices` along `axis`. Of repeated indices the last wins."""
+    x = as_tensor(x)
+    index, axis = _index_along(x, indices, axis, "put_along_axis")
+    index = broadcast_to(index, P.replace_axes(x.shape, [axis], [index.shape[axis]]))
+    return overwrite_along(x, index, broadcast_to(_in_dtype_of(x, values), index.shape), axis)
+
+
+def _nd_index(x: Tensor, index: Operand, what: str) -> Tensor:
+    index = as_index(index, what)
+    depth = index.shape[-1] if index.ndim else None
+    if not isinstance(depth, int) or depth > x.ndim:
+        raise ShapeError(
+            f"the last axis of the index of {what} sets the rank of the result, so its size must "
+            f"be static and at most {x.ndim}, the rank of x. The index is {index!r}."
+        )
+    for column in range(depth):
+        _check_bounds(index, x.shape[column], column)
+    return index
+
+
+def gather_nd(x: Operand, index: Operand) -> Tensor:
+    """The slices of x that the rows of `index` name: shape index.shape[:-1] + x.shape[depth:]."""
+    x = as_tensor(x)
+    index = _nd_index(x, index, "gather_nd")
+    if index.shape[-1] == 0:
+        return broadcast_to(x, index.shape[:-1] + x.shape)
+    return P.GatherND(x, index)
+
+
+def _nd_updates(x: Tensor, index: Tensor, updates: Operand) -> Tensor:
+    return broadcast_to(
+        _in_dtype_of(x, updates), index.shape[:-1] + x.shape[int(index.shape[-1]) :]
+    )
+
+
+def scatter_nd_add(x: Operand, index: Operand, updates: Operand) -> Tensor:
+    """x plus `updates` at the slices that the rows of `index` name. Repeated rows add up."""
+    x = as_tensor(x)
+    index = _nd_index(x, index, "scatter_nd_add")
+    return x + P.GatherNDAdd(_nd_updates(x, index, updates), index, sizes_tensor(x.shape))
+
+
+def flat_index(index: Tensor, shape: Shape) -> Tensor:
+    """The rows of an N-d index as positions among the leading axes of `shape`, flattened."""
+    depth = int(index.shape[-1])
+    if depth == 1:
+        return reshape(index, index.shape[:-1])
+    flat = full(index.shape[:-1], 0, INT64)
+    for axis in range(depth):
+        # Looking the offset up wraps a negative index, and fails on one that is out of range,
+        # which arithmetic would quietly move to another row.
+        offsets = iota(shape[axis]) * product(shape[axis + 1 : depth])
+        flat = flat + take(offsets, take(index, axis, -1), 0)
+    return flat
+
+
+def overwrite_nd(x: Tensor, index: Tensor, updates: Tensor) -> Tensor:
+    """ONNX's ScatterND. Of repeated indices the last wins, and only it has a derivative."""
+    depth = int(index.shape[-1])
+    rows, width = product(x.shape[:depth]), product(x.shape[depth:])
+    flat = flatten(flat_index(index, x.shape))
+    last = last_writer_along(flat, (rows,), 0)
+    # A row that nothing writes reads the extra zero row, at -1, and then keeps its own value.
+    source = reshape(updates, [flat.size, width])
+    source = P.Concat(source, full([1, width], 0, x.dtype), axis=0)
+    written = where(reshape(last >= 0, [rows, 1]), take(source, last, 0), reshape(x, [rows, width]))
+    return reshape(written, x.shape)
+
+
+def nonzero_rows(mask: Tensor) -> Tensor:
+    """The coordinates of the true elements, as a matrix with one row for each axis."""
+    (found,) = constant_op("NonZero", mask if mask.ndim else reshape(mask, [1]))
+    return found
+
+
+def integer_indices(indices: Sequence[Operand], shape: Shape) -> list[Tensor]:
+    """Indices for the leading axes of `shape`, each bool mask replaced by its coordinates."""
+    result: list[Tensor] = []
+    for each in indices:
+        index = (
+            as_index(each, "indexing") if isinstance(each, list) and not each else as_tensor(each)
+        )
+        if index.dtype != BOOL:
+            result.append(as_index(index, "indexing"))
+            continue
+        covered = shape[len(result) : len(result) + index.ndim]
+        if len(covered) < index.ndim or any(map(sizes.differ, covered, index.shape)):
+            raise ShapeError(f"the mask {index!r} does not fit the sizes {list(covered)}.")
+        found = nonzero_rows(index)
+        result += [take(found, axis, 0) for axis in range(index.ndim)]
+    return result
+
+
+def index_put(
+    x: Operand, indices: Sequence[Operand], value: Operand, accumulate: bool = False
+) -> Tensor:
+    """A copy of x after `x[indices] = value`, or `+=` with repeats adding up if `accumulate`.
+
+    `indices` holds an integer Tensor or a bool mask for each leading axis. They broadcast, as does
+    `value`. Without `accumulate`, the last of repeated indices wins.
+    """
+    x = as_tensor(x)
+    listed = [indices] if isinstance(indices, Tensor | np.ndarray) else indices
+    if not len(listed):
+        raise ShapeError("index_put needs at least one index.")
+    index = stack(broadcast_arrays(*integer_indices(listed, x.shape)), -1)
+    if accumulate:
+        return scatter_nd_add(x, index, value)
+    index = _nd_index(x, index, "index_put")
+    return overwrite_nd(x, index, _nd_updates(x, index, value))
+
+
+def repeat_interleave(x: Operand, repeats: Operand, axis: int | None = None) -> Tensor:
+    """Repeat each slice along `axis`, or each element of the flattened x, `repeats` times.
+
+    `repeats` is one count, or a vector with a count for each slice. Counts may be 0.
+    """
+    x = flatten(x) if axis is None else as_tensor(x)
+    axis = as_axis(axis or 0, x.ndim)
+    before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    if not isinstance(repeats, int | Size | np.integer):
+        repeats = as_index(repeats, "repeat_interleave")
+        if repeats.size != 1:
+            return P.Take(x, _repeated_positions(repeats, length), axis=axis, ordered=True)
+    count = as_size(repeats)
+    if sizes.at_least(-1, count):
+        raise ShapeError(f"repeat_interleave needs a count of 0 or more, not {count}.")
+    spaced = reshape(x, (*before, length, 1, *after))
+    repeated = broadcast_to(spaced, (*before, length, count, *after))
+    return reshape(repeated, (*before, length * count, *after))
+
+
+def _repeated_positions(counts: Tensor, length: Dim) -> Tensor:
+    """Each of 0 .. length - 1, as often as its count says."""
+    if counts.ndim != 1 or (sizes.differ(counts.size, length) and sizes.differ(counts.size, 1)):
+        raise ShapeError(f"repeat_interleave needs {length} counts or one, not {counts!r}.")
+    known = counts.value
+    if known is not None and known.dtype != object and (known < 0).any():
+        raise ShapeError(f"repeat_interleave needs counts of 0 or more, not {known.min()}.")
+    counts = reshape(broadcast_to(counts, [length]), [length])
+    total = sizes.maximum(elements(P.ReduceSum(counts, axes=(0,)))[0], 0)
+    ends = P.CumSum(counts, axis=0, exclusive=False, reverse=False)
+    # A negative count is sent out of range, so that the run fails.
+    ends = where(counts < 0, total + 1, ends)
+    # The position rises by one wherever a slice ends, and by more after counts of 0.
+    rises = take_add(ones([length], INT64), ends, total + 1)
+    rises = P.Slice(rises, sizes_tensor([0]), sizes_tensor([total]), axes=(0,), steps=(1,))
+    return P.CumSum(rises, axis=0, exclusive=False, reverse=False)

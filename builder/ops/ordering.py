@@ -1,0 +1,87 @@
+"""Sorting and selection. The gradient goes to the elements at the returned indices."""
+
+from .. import primitives as P
+from .. import sizes
+from ..dtypes import INT64
+from ..errors import ShapeError
+from ..sizes import Dim
+from ..tensor import Tensor
+from ..values import sizes_tensor
+from .creation import zeros
+from .operands import Operand, as_axis, as_size, as_tensor
+from .raw import constant_op
+from .shaping import assume_shape, flatten, reshape, squeeze
+from .slicing import narrow
+
+
+def _check_count(k: Dim, length: Dim, least: int, what: str) -> None:
+    if sizes.at_least(least - 1, k) or sizes.at_least(k, length + 1):
+        raise ShapeError(f"k of {what} must be from {least} to the size {length}, not {k}.")
+
+
+def _top_indices(x: Tensor, k: Dim, axis: int, largest: bool) -> Tensor:
+    _, index = constant_op("TopK", x, sizes_tensor([k]), outputs=2, axis=axis, largest=largest)
+    return assume_shape(index, P.replace_axes(x.shape, [axis], [k]))
+
+
+def topk(
+    x: Operand, k: Dim | Tensor, axis: int = -1, largest: bool = True
+) -> tuple[Tensor, Tensor]:
+    """The k largest or smallest elements along `axis`, in order, and their indices."""
+    x, k = as_tensor(x), as_size(k)
+    if x.ndim == 0:
+        _check_count(k, 1, 1, "topk")
+        as_axis(axis, 1)
+        return x, zeros([], INT64)
+    axis = as_axis(axis, x.ndim)
+    _check_count(k, x.shape[axis], 0, "topk")
+    index = _top_indices(x, k, axis, largest)
+    return P.TakeAlong(x, index, axis=axis), index
+
+
+def _sorted(x: Operand, axis: int | None, descending: bool) -> tuple[Tensor, Tensor]:
+    x = flatten(x) if axis is None else as_tensor(x)
+    axis = -1 if axis is None else axis
+    return topk(x, x.shape[as_axis(axis, x.ndim)] if x.ndim else 1, axis, descending)
+
+
+def sort(x: Operand, axis: int | None = -1, descending: bool = False) -> Tensor:
+    """The elements in order along `axis`. Equal elements keep their order."""
+    return _sorted(x, axis, descending)[0]
+
+
+def argsort(x: Operand, axis: int | None = -1, descending: bool = False) -> Tensor:
+    """The indices that sort x along `axis`."""
+    return _sorted(x, axis, descending)[1]
+
+
+def kthvalue(
+    x: Operand, k: Dim | Tensor, axis: int = -1, keepdims: bool = False
+) -> tuple[Tensor, Tensor]:
+    """The k-th smallest element along `axis`, counting from 1, and its index."""
+    x, k = as_tensor(x), as_size(k)
+    if x.ndim == 0:
+        return topk(x, k, axis)
+    axis = as_axis(axis, x.ndim)
+    _check_count(k, x.shape[axis], 1, "kthvalue")
+    index = narrow(_top_indices(x, k, axis, largest=False), axis, k - 1, 1)
+    values = P.TakeAlong(x, index, axis=axis)
+    return (values, index) if keepdims else (squeeze(values, axis), squeeze(index, axis))
+
+
+def _position_of(op_type: str, x: Operand, axis: int | None, keepdims: bool) -> Tensor:
+    x = as_tensor(x)
+    if axis is None:
+        (index,) = constant_op(op_type, flatten(x), axis=0, keepdims=0)
+        return reshape(index, [1] * x.ndim) if keepdims else index
+    return constant_op(op_type, x, axis=as_axis(axis, x.ndim), keepdims=keepdims)[0]
+
+
+def argmax(x: Operand, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    """The index of the first largest element along `axis`, or in the flattened x."""
+    return _position_of("ArgMax", x, axis, keepdims)
+
+
+def argmin(x: Operand, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    """The index of the first smallest element along `axis`, or in the flattened x."""
+    return _position_of("ArgMin", x, axis, keepdims)

@@ -1,0 +1,205 @@
+"""Reductions and running sums."""
+
+import builtins
+from collections.abc import Callable
+
+from .. import primitives as P
+from .. import sizes
+from ..dtypes import BOOL, INT32, INT64
+from ..node import Primitive
+from ..sizes import Dim, Shape, product
+from ..tensor import Tensor, UnknownShape
+from .arithmetic import (
+    equal,
+    exp,
+    isinf,
+    log,
+    logaddexp,
+    maximum,
+    multiply,
+    sqrt,
+    stop_gradient,
+    where,
+    widened,
+)
+from .control import fori_loop
+from .creation import iota
+from .gather import take
+from .operands import Axes, Operand, as_axes, as_axis, as_bool, as_float, as_tensor, astype
+from .shaping import assume_shape, flatten, reshape
+
+
+def _axes(x: Tensor, axis: Axes) -> tuple[int, ...]:
+    # As in NumPy, a scalar accepts axis 0 and -1.
+    return () if x.ndim == 0 and axis in (0, -1) else tuple(sorted(as_axes(axis, x.ndim)))
+
+
+def _dropping(kept: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor:
+    return (
+        kept if keepdims else reshape(kept, [n for i, n in enumerate(kept.shape) if i not in axes])
+    )
+
+
+def _reduce(op: Primitive, x: Operand, axis: Axes, keepdims: bool) -> Tensor:
+    x = as_tensor(x)
+    x = astype(x, INT64) if x.dtype == BOOL else x
+    if not x.has_rank and axis is None and not keepdims:
+        x = flatten(x)
+    axes = _axes(x, axis)
+    needed = tuple(axis for axis in axes if x.shape[axis] != 1)
+    return _dropping(op(x, axes=needed) if needed else x, axes, keepdims)
+
+
+def sum(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The sum over `axis`, or over all axes."""
+    return _reduce(P.ReduceSum, x, axis, keepdims)
+
+
+def prod(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The product over `axis`, or over all axes. Its derivatives are exact at zeros."""
+    return _reduce(P.ReduceProd, x, axis, keepdims)
+
+
+def max(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The largest element over `axis`, or over all axes. Ties split the gradient evenly."""
+    x = as_tensor(x)
+    return astype(_reduce(P.ReduceMax, x, axis, keepdims), x.dtype)
+
+
+def min(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The smallest element over `axis`, or over all axes. Ties split the gradient evenly."""
+    x = as_tensor(x)
+    return astype(_reduce(P.ReduceMin, x, axis, keepdims), x.dtype)
+
+
+def any(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Whether any element is true."""
+    return sum(astype(as_bool(x, "any"), INT32), axis, keepdims) > 0
+
+
+def all(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Whether all elements are true."""
+    return ~any(~as_bool(x, "all"), axis, keepdims)
+
+
+def _count(x: Tensor, axis: Axes) -> Dim:
+    return product(x.shape[i] for i in _axes(x, axis))
+
+
+def mean(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The mean over `axis`, or over all axes."""
+    x = as_float(x, "mean")
+    return astype(sum(widened(x), axis, keepdims) / _count(x, axis), x.dtype)
+
+
+def var(x: Operand, axis: Axes = None, ddof: int = 0, keepdims: bool = False) -> Tensor:
+    """The variance, with `ddof` taken from the count as in NumPy."""
+    x = as_float(x, "var")
+    centred = widened(x) - mean(widened(x), axis, keepdims=True)
+    return astype(sum(centred * centred, axis, keepdims) / (_count(x, axis) - ddof), x.dtype)
+
+
+def _root(squares: Tensor) -> Tensor:
+    # At 0 the subgradient of least norm is 0.
+    at_zero = equal(squares, 0)
+    return where(at_zero, 0, sqrt(where(at_zero, 1, squares)))
+
+
+def std(x: Operand, axis: Axes = None, ddof: int = 0, keepdims: bool = False) -> Tensor:
+    """The standard deviation."""
+    return _root(var(x, axis, ddof, keepdims))
+
+
+def norm(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The Euclidean norm over `axis`, or over all axes. Its gradient at 0 is 0."""
+    x = as_float(x, "norm")
+    wide = widened(x)
+    return astype(_root(sum(wide * wide, axis, keepdims)), x.dtype)
+
+
+def logsumexp(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """log(sum(exp(x))) without overflow."""
+    x = as_float(x, "logsumexp")
+    wide = widened(x)
+    # The result does not depend on the shift, so neither do its derivatives.
+    peak = stop_gradient(max(wide, axis, keepdims=True))
+    shift = where(isinf(peak), 0, peak)
+    total = log(sum(exp(wide - shift), axis, keepdims=True)) + shift
+    return astype(_dropping(total, _axes(x, axis), keepdims), x.dtype)
+
+
+def sum_to(x: Tensor, dims: Shape | UnknownShape) -> Tensor:
+    """The adjoint of broadcasting a Tensor of `dims` to the shape of x."""
+    if x.dims == dims:
+        return x
+    if not x.has_rank and dims == ():
+        return sum(x)
+    shape = dims.tensor.shape if isinstance(dims, UnknownShape) else dims
+    spread: list[Dim] = []
+    axes = []
+    for size, target in zip(x.shape, (1,) * (x.ndim - len(shape)) + shape, strict=True):
+        if target == 1:
+            axes.append(len(spread))
+            spread.append(size)
+        elif size == target or sizes.differ(target, 1):
+            spread.append(target)
+        else:
+            # Whether this axis was broadcast shows only at run time. Split in two, it is
+            # (size, 1) if it was and (1, size) if not, and the first part is summed either way.
+            axes.append(len(spread))
+            spread += [size // sizes.maximum(target, 1), target]
+    split = reshape(x, spread) if len(spread) > x.ndim else assume_shape(x, tuple(spread))
+    return reshape(sum(split, axes, keepdims=True), shape)
+
+
+def _along(x: Operand, axis: int | None) -> tuple[Tensor, int]:
+    x = as_tensor(x)
+    x = flatten(x) if axis is None or x.ndim == 0 else x
+    return x, as_axis(axis or 0, x.ndim)
+
+
+def cumsum(x: Operand, axis: int | None = None) -> Tensor:
+    """Running sums along `axis`, or along the flattened x."""
+    x, axis = _along(x, axis)
+    x = astype(x, INT64) if x.dtype == BOOL else x
+    return P.CumSum(x, axis=axis, exclusive=False, reverse=False)
+
+
+def running(
+    combine: Callable[[Tensor, Tensor], Tensor],
+    x: Tensor,
+    axis: int,
+    joins: Callable[[Tensor], Tensor] | None = None,
+) -> Tensor:
+    """Running results of an associative function, in log2(n) rounds that double their reach.
+
+    Given the earlier position for each element, `joins` says whether the two are in one run.
+    """
+    length = x.shape[axis]
+    position = iota(length)
+
+    def widen(reach: Tensor | int, partial: Tensor) -> Tensor:
+        earlier = maximum(position - reach, 0)
+        is_reached = iota(length, axis, x.ndim) >= reach
+        is_reached = is_reached if joins is None else is_reached & joins(earlier)
+        return where(is_reached, combine(take(partial, earlier, axis), partial), partial)
+
+    if isinstance(length, int):
+        for exponent in range(builtins.max(length - 1, 0).bit_length()):
+            x = widen(2**exponent, x)
+        return x
+    reaches = as_tensor([2**exponent for exponent in range(48)])
+    rounds = sum(reaches < length)
+    return fori_loop(rounds, lambda i, partial: [widen(reaches[i], partial)], [x])[0]
+
+
+def cumprod(x: Operand, axis: int | None = None) -> Tensor:
+    """Running products along `axis`, or along the flattened x. Derivatives are exact at zeros."""
+    x, axis = _along(x, axis)
+    return astype(running(multiply, widened(x), axis), x.dtype)
+
+
+def logcumsumexp(x: Operand, axis: int | None = None) -> Tensor:
+    """log(cumsum(exp(x))) along `axis`, or along the flattened x, without overflow or underflow."""
+    x, axis = _along(as_float(x, "logcumsumexp"), axis)
+    return astype(running(logaddexp, widened(x), axis), x.dtype)

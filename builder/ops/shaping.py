@@ -1,0 +1,165 @@
+"""Operators that rearrange elements."""
+
+import builtins
+from collections.abc import Sequence
+
+from .. import primitives as P
+from .. import sizes
+from ..errors import ShapeError
+from ..sizes import Dim, Shape, Size, product
+from ..tensor import Tensor, UnknownShape
+from ..values import dims_tensor, elements, sizes_tensor
+from .operands import Axes, Operand, ShapeLike, as_axes, as_axis, as_shape, as_tensor, common
+from .raw import constant_op
+
+
+def _reject_negative(shape: Shape) -> None:
+    if any(isinstance(size, int) and size < 0 for size in shape):
+        raise ShapeError(f"the shape {list(shape)} has a negative size.")
+
+
+def reshape(x: Operand, shape: ShapeLike) -> Tensor:
+    """The same elements in another shape. One size may be -1; 0 means 0."""
+    x, target = as_tensor(x), as_shape(shape)
+    if x.dims == target:
+        return x
+    if target.count(-1) == 1:
+        others = product(size for size in target if size != -1)
+        if others == 0:
+            raise ShapeError(f"-1 in {list(target)} is ambiguous beside a size of 0.")
+        target = tuple(x.size // others if size == -1 else size for size in target)
+    _reject_negative(target)
+    if x.has_rank and sizes.differ(x.size, product(target)):
+        raise ShapeError(f"cannot reshape {list(x.shape)} to {list(as_shape(shape))}.")
+    return P.Reshape(x, sizes_tensor(target))
+
+
+def view(x: Operand, shape: ShapeLike) -> Tensor:
+    """The same elements in another shape. One size may be -1."""
+    return reshape(x, shape)
+
+
+def assume_shape(x: Tensor, dims: Shape | UnknownShape) -> Tensor:
+    """x with dims that the caller knows to be its own at run time. Nothing checks that."""
+    return x if x.dims == dims else P.Assume(x, dims_tensor(dims))
+
+
+def flatten(x: Operand) -> Tensor:
+    """All elements as a vector."""
+    x = as_tensor(x)
+    return reshape(x, [x.size if x.has_rank else elements(constant_op("Size", x)[0])[0]])
+
+
+def transpose(x: Operand, axes: Sequence[int] | None = None) -> Tensor:
+    """Permute the axes; by default, reverse them."""
+    x = as_tensor(x)
+    perm = as_axes(axes, x.ndim)[:: -1 if axes is None else 1]
+    if len(perm) != x.ndim:
+        raise ShapeError(f"{axes} is not a permutation of the {x.ndim} axes of {x!r}.")
+    return x if perm == tuple(range(x.ndim)) else P.Transpose(x, perm=perm)
+
+
+def swapaxes(x: Operand, axis1: int, axis2: int) -> Tensor:
+    """Exchange two axes."""
+    x = as_tensor(x)
+    perm = list(range(x.ndim))
+    a, b = as_axis(axis1, x.ndim), as_axis(axis2, x.ndim)
+    perm[a], perm[b] = b, a
+    return transpose(x, perm)
+
+
+def moveaxis(x: Operand, source: int | Sequence[int], destination: int | Sequence[int]) -> Tensor:
+    """Move axes to new positions; the others keep their order."""
+    x = as_tensor(x)
+    sources, destinations = as_axes(source, x.ndim), as_axes(destination, x.ndim)
+    if len(sources) != len(destinations):
+        raise ShapeError(f"moveaxis needs one destination for each of the axes {source}.")
+    perm = [axis for axis in range(x.ndim) if axis not in sources]
+    for to, axis in sorted(zip(destinations, sources, strict=True)):
+        perm.insert(to, axis)
+    return transpose(x, perm)
+
+
+def expand_dims(x: Operand, axis: int | Sequence[int]) -> Tensor:
+    """Insert axes of size 1, at their positions in the result."""
+    x = as_tensor(x)
+    rank = x.ndim + (len(axis) if isinstance(axis, Sequence) else 1)
+    axes, old = as_axes(axis, rank), iter(x.shape)
+    return reshape(x, [1 if i in axes else next(old) for i in range(rank)])
+
+
+def with_rank(x: Tensor, rank: int) -> Tensor:
+    """x with leading axes of size 1, up to `rank`."""
+    return reshape(x, (1,) * (rank - x.ndim) + x.shape)
+
+
+def squeeze(x: Operand, axis: Axes = None) -> Tensor:
+    """Drop axes of size 1: the given ones, or all of a static shape."""
+    x = as_tensor(x)
+    if axis is None:
+        if any(isinstance(size, Size) and not sizes.differ(size, 1) for size in x.shape):
+            raise ShapeError(f"a dynamic size of {x!r} may be 1. Give squeeze the axes to drop.")
+        axis = [i for i, size in enumerate(x.shape) if size == 1]
+    axes = as_axes(axis, x.ndim)
+    if any(sizes.differ(x.shape[i], 1) for i in axes):
+        raise ShapeError(f"cannot squeeze axes {list(axes)} of {x!r}: their sizes must be 1.")
+    return reshape(x, [size for i, size in enumerate(x.shape) if i not in axes])
+
+
+def broadcast_to(x: Operand, shape: ShapeLike) -> Tensor:
+    """Repeat axes of size 1, and add leading axes, to reach `shape`."""
+    x, target = as_tensor(x), as_shape(shape)
+    if x.dims == target:
+        return x
+    _reject_negative(target)
+    pairs = list(zip(x.shape[::-1], target[::-1], strict=False))
+    if x.ndim > len(target) or any(sizes.differ(a, b) and sizes.differ(a, 1) for a, b in pairs):
+        raise ShapeError(f"cannot broadcast {list(x.shape)} to {list(target)}.")
+    return P.Expand(x, sizes_tensor(target))
+
+
+def broadcast_arrays(*operands: Tensor) -> list[Tensor]:
+    shape = sizes.broadcast_shapes(*(operand.shape for operand in operands))
+    return [broadcast_to(operand, shape) for operand in operands]
+
+
+def concatenate(tensors: Sequence[Operand], axis: int = 0) -> Tensor:
+    """Join Tensors along an existing axis."""
+    if isinstance(tensors, Tensor) or not len(tensors):
+        raise ShapeError("concatenate needs a list of one or more Tensors.")
+    parts = common(*tensors)
+    axis = as_axis(axis, parts[0].ndim)
+    return parts[0] if len(parts) == 1 else P.Concat(*parts, axis=axis)
+
+
+def stack(tensors: Sequence[Operand], axis: int = 0) -> Tensor:
+    """Join Tensors of one shape along a new axis."""
+    if isinstance(tensors, Tensor) or not len(tensors):
+        raise ShapeError("stack needs a list of one or more Tensors.")
+    return concatenate([expand_dims(part, axis) for part in common(*tensors)], axis)
+
+
+def flip(x: Operand, axis: Axes = None) -> Tensor:
+    """Reverse the order of elements along axes; by default, along all."""
+    x = as_tensor(x)
+    axes = tuple(sorted(i for i in as_axes(axis, x.ndim) if x.shape[i] != 1))
+    return P.Flip(x, axes=axes) if axes else x
+
+
+def interleave(first: Sequence[Dim], second: Sequence[Dim]) -> Shape:
+    return tuple(size for pair in zip(first, second, strict=True) for size in pair)
+
+
+def tile(x: Operand, reps: ShapeLike) -> Tensor:
+    """Repeat the whole of x along each axis, as NumPy does."""
+    x, counts = as_tensor(x), as_shape(reps)
+    _reject_negative(counts)
+    rank = builtins.max(x.ndim, len(counts))
+    x, counts = with_rank(x, rank), (1,) * (rank - len(counts)) + counts
+    spaced: list[Dim] = []
+    repeated: list[Dim] = []
+    for count, size in zip(counts, x.shape, strict=True):
+        spaced += [size] if count == 1 else [1, size]
+        repeated += [size] if count == 1 else [count, size]
+    shape = [count * size for count, size in zip(counts, x.shape, strict=True)]
+    return reshape(broadcast_to(reshape(x, spaced), repeated), shape)

@@ -1,0 +1,166 @@
+"""Slicing, padding and splitting."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from .. import primitives as P
+from .. import sizes
+from ..errors import ShapeError
+from ..sizes import Dim, at_least
+from ..tensor import Tensor
+from ..values import elements, sizes_tensor
+from .arithmetic import minimum, where
+from .creation import iota
+from .gather import take
+from .operands import Operand, as_axis, as_shape, as_size, as_tensor
+from .shaping import flip
+
+# Exporters write "to the end" as a number near the limit of int64.
+_FAR = 2**62
+
+
+def narrow(x: Tensor, axis: int, start: Dim, length: Dim, step: int = 1) -> Tensor:
+    """`length` elements from `start`, which the caller knows to lie within bounds."""
+    return narrow_axes(x, {as_axis(axis, x.ndim): (start, length, step)})
+
+
+def narrow_axes(x: Tensor, windows: Mapping[int, tuple[Dim, Dim, int]]) -> Tensor:
+    """`narrow` along several axes, each with its (start, length, step)."""
+    cuts = {axis: cut for axis, cut in sorted(windows.items()) if cut != (0, x.shape[axis], 1)}
+    if not cuts:
+        return x
+    starts, lengths, steps = zip(*cuts.values(), strict=True)
+    return P.Slice(x, sizes_tensor(starts), sizes_tensor(lengths), axes=tuple(cuts), steps=steps)
+
+
+def embed_axes(x: Tensor, windows: Mapping[int, tuple[Dim, Dim, int]]) -> Tensor:
+    """The adjoint of `narrow_axes`: x among zeros, by (start, total length, step) for each axis."""
+    pads = {axis: pad for axis, pad in sorted(windows.items()) if pad != (0, x.shape[axis], 1)}
+    if not pads:
+        return x
+    starts, totals, steps = zip(*pads.values(), strict=True)
+    return P.Pad(x, sizes_tensor(starts), sizes_tensor(totals), axes=tuple(pads), steps=steps)
+
+
+def _position(index: Dim, length: Dim, low: Dim, high: Dim) -> Dim:
+    """A slice bound, counted from the end if it is negative, and clamped."""
+    if isinstance(index, int) and abs(index) >= _FAR:
+        return high if index > 0 else low
+    if at_least(-1, index):
+        index = index + length
+    elif not at_least(index, 0):
+        index = index + length * sizes.minimum(sizes.maximum(-index, 0), 1)
+    return sizes.minimum(sizes.maximum(index, low), high)
+
+
+def slice_axis(x: Tensor, axis: int, start: Dim | None, stop: Dim | None, step: Dim = 1) -> Tensor:
+    """x[start:stop:step] along one axis, with Python's meaning. All three may be symbolic."""
+    length = x.shape[axis]
+    if step == 0:
+        raise ShapeError("the step of a slice cannot be 0.")
+    if not isinstance(step, int):
+        return _slice_with_dynamic_step(x, axis, start, stop, step)
+    if step < 0:
+        # Position p of x is position -1 - p of the flipped x, counting from the other end.
+        start, stop = (None if bound is None else -1 - bound for bound in (start, stop))
+        return slice_axis(flip(x, axis), axis, start, stop, -step)
+    return narrow(x, axis, *slice_window(length, start, stop, step))
+
+
+def slice_window(
+    length: Dim, start: Dim | None, stop: Dim | None, step: int
+) -> tuple[Dim, Dim, int]:
+    """The (start, length, step) of a slice with a positive step."""
+    first = 0 if start is None else _position(start, length, 0, length)
+    last = length if stop is None else _position(stop, length, 0, length)
+    # A start past the end gives nothing either way, and unclamped it keeps the size simple.
+    is_plain = isinstance(start, int) and 0 <= start < _FAR
+    count = sizes.ceildiv(sizes.maximum(last - (start if is_plain else first), 0), step)  # type: ignore[operator]
+    return first, count, 1 if count in (0, 1) else step
+
+
+def _slice_with_dynamic_step(
+    x: Tensor, axis: int, start: Dim | None, stop: Dim | None, step: Dim
+) -> Tensor:
+    length = x.shape[axis]
+    backwards = as_tensor(step) < 0
+
+    def bound(index: Dim | None, forwards_default: Dim, backwards_default: Dim) -> Tensor:
+        if index is None:
+            return where(backwards, backwards_default, forwards_default)
+        value = as_tensor(index)
+        value = where(value < 0, minimum(value, 0) + length, value)
+        shift = backwards.astype("int64")
+        return value.clip(-shift, length - shift)
+
+    first, last, stride = bound(start, 0, length - 1), bound(stop, length, -1), as_tensor(step)
+    count = sizes.maximum(elements(-((first - last) // stride))[0], 0)
+    return take(x, first + iota(count) * stride, axis)
+
+
+def _pad_index(length: Dim, before: Dim, after: Dim, mode: str) -> Tensor:
+    position = iota(length + before + after) - before
+    if mode == "edge":
+        return position.clip(0, length - 1)
+    if mode == "wrap":
+        return position % length
+    period = sizes.maximum(2 * length - 2, 1)
+    folded = position % period
+    return minimum(folded, period - folded)
+
+
+def pad(x: Operand, pad_width: Any, mode: str = "constant", constant_values: Operand = 0) -> Tensor:
+    """Pad by one size, one (before, after) pair, or a pair for each axis, as NumPy does.
+
+    `mode` is "constant", "edge", "reflect" or "wrap".
+    """
+    x = as_tensor(x)
+    if mode not in ("constant", "edge", "reflect", "wrap"):
+        raise ShapeError(f"pad has no mode {mode!r}. Use constant, edge, reflect or wrap.")
+    nested = isinstance(pad_width, Sequence) and all(isinstance(p, Sequence) for p in pad_width)
+    widths = [as_shape(pair) for pair in (pad_width if nested else [pad_width])]
+    widths = [pair * 2 if len(pair) == 1 else pair for pair in widths]
+    widths = widths * x.ndim if len(widths) == 1 else widths
+    if len(widths) != x.ndim or any(len(p) != 2 or any(at_least(-1, n) for n in p) for p in widths):
+        raise ShapeError(f"pad needs a pair of sizes of 0 or more for each axis of {x!r}.")
+    if mode != "constant":
+        for axis, (before, after) in enumerate(widths):
+            if (before, after) != (0, 0):
+                x = take(x, _pad_index(x.shape[axis], before, after, mode), axis)
+        return x
+    windows = {i: (lo, x.shape[i] + lo + hi, 1) for i, (lo, hi) in enumerate(widths)}
+    if isinstance(constant_values, int | float) and constant_values == 0:
+        return embed_axes(x, windows)
+    inside = as_tensor(True)
+    for axis, (start, total, _) in windows.items():
+        if total != x.shape[axis]:
+            position = iota(total, axis, x.ndim)
+            inside = inside & (position >= start) & (position < start + x.shape[axis])
+    return where(inside, embed_axes(x, windows), constant_values)
+
+
+def split_lengths(x: Tensor, lengths: Sequence[Dim], axis: int) -> list[Tensor]:
+    """Consecutive pieces whose lengths the caller knows to add up."""
+    pieces = []
+    start: Dim = 0
+    for length in lengths:
+        pieces.append(narrow(x, axis, start, length))
+        start += length
+    return pieces
+
+
+def split(x: Operand, indices_or_sections: int | Sequence[Dim], axis: int = 0) -> list[Tensor]:
+    """Split into equal sections, or at the given positions, as NumPy does."""
+    x = as_tensor(x)
+    axis = as_axis(axis, x.ndim)
+    if isinstance(indices_or_sections, Sequence):
+        cuts = [as_size(index) for index in indices_or_sections]
+        bounds = zip([None, *cuts], [*cuts, None], strict=True)
+        return [slice_axis(x, axis, start, stop) for start, stop in bounds]
+    sections, length = indices_or_sections, x.shape[axis]
+    if sections <= 0 or (isinstance(length, int) and length % sections):
+        raise ShapeError(f"cannot split a size of {length} into {sections} equal sections.")
+    # Reshaping fails at run time where a dynamic size does not divide.
+    piece = length // sections
+    grouped = x.reshape(*x.shape[:axis], sections, piece, *x.shape[axis + 1 :])
+    return [take(grouped, section, axis) for section in range(sections)]

@@ -1,0 +1,12 @@
+"""The primitives and their shape rules. The set is closed under JVP, transpose and batching."""
+
+from ..values import RuntimeShape as RuntimeShape
+from ..values import Sizes as Sizes
+from .contraction import *  # noqa: F403
+from .control import *  # noqa: F403
+from .elementwise import *  # noqa: F403
+from .foreign import *  # noqa: F403
+from .indexing import *  # noqa: F403
+from .layout import *  # noqa: F403
+from .leaves import *  # noqa: F403
+from .reductions import *  # noqa: F403

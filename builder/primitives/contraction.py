@@ -1,0 +1,65 @@
+"""Matrix products, the determinant, and the three bilinear forms of convolution."""
+
+from typing import NamedTuple
+
+from .. import sizes
+from ..errors import ShapeError
+from ..node import Primitive, Signature
+from ..sizes import Shape
+from ..tensor import Tensor
+from ..values import elements
+
+
+class Window(NamedTuple):
+    """How a kernel moves over the spatial axes."""
+
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    before: tuple[int, ...]
+    after: tuple[int, ...]
+    groups: int = 1
+
+    def spans(self, kernel: Shape) -> Shape:
+        """How far the dilated kernel reaches along each axis."""
+        return tuple((k - 1) * d + 1 for k, d in zip(kernel, self.dilations, strict=True))
+
+    def positions(self, image: Shape, kernel: Shape) -> Shape:
+        """The spatial shape of the result."""
+        axes = zip(image, self.spans(kernel), self.strides, self.before, self.after, strict=True)
+        return tuple((n + lo + hi - span + step) // step for n, span, step, lo, hi in axes)
+
+
+def _matmul_signature(a: Tensor, b: Tensor) -> Signature:
+    left, right = a.shape, b.shape
+    if left[-1] != right[-2] and sizes.differ(left[-1], right[-2]):
+        raise ShapeError(
+            f"cannot multiply matrices of shapes {list(left)} and {list(right)}: the inner sizes "
+            f"{left[-1]} and {right[-2]} differ."
+        )
+    batch = left[:-2] if len(right) == 2 else sizes.broadcast_shapes(left[:-2], right[:-2])
+    return a.dtype, (*batch, left[-2], right[-1])
+
+
+def _conv_signature(x: Tensor, w: Tensor, window: Window) -> Signature:
+    if x.ndim != w.ndim or x.ndim != len(window.strides) + 2:
+        raise ShapeError(f"cannot convolve {x!r} with the kernel {w!r}: the ranks do not fit.")
+    sizes.agree(x.shape[1], w.shape[1] * window.groups, "the channels of a convolution")
+    positions = window.positions(x.shape[2:], w.shape[2:])
+    if any(isinstance(size, int) and size < 0 for size in positions):
+        raise ShapeError(f"the kernel {w!r} is larger than the padded image {x!r}.")
+    return x.dtype, (x.shape[0], w.shape[0], *positions)
+
+
+def _given_shape(a: Tensor, b: Tensor, shape: Tensor, window: Window) -> Signature:
+    return a.dtype, elements(shape)
+
+
+# Both operands have rank 2 or more; their batch axes broadcast.
+MatMul = Primitive("MatMul", _matmul_signature)
+Det = Primitive("Det", lambda x: (x.dtype, x.shape[:-2]))
+
+# With y = Conv(x, w), these are the adjoints in x and in w:
+# ConvInput(y, w, shape of x) and ConvKernel(x, y, shape of w).
+Conv = Primitive("Conv", _conv_signature)
+ConvInput = Primitive("ConvInput", _given_shape, carries=slice(2))
+ConvKernel = Primitive("ConvKernel", _given_shape, carries=slice(2))

@@ -1,0 +1,254 @@
+"""If and Loop, whose bodies are closed graphs with explicit captures."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from .. import sizes
+from ..dtypes import CONTAINER, INT64
+from ..errors import DTypeError, ModelError
+from ..limits import MAX_NESTING
+from ..node import Fresh, Node, Primitive, Signature, Tensors, next_serial, scope
+from ..storage import ArrayStorage
+from ..tensor import Tensor, UnknownShape
+from ..values import dims_tensor, elements
+from ..walk import ancestors, replay
+from .layout import Assume
+from .leaves import Constant, Input, Weight, placeholder
+
+
+class Body:
+    """The nodes between `params` and `results`. All else that they read is in `captures`.
+
+    A node belongs to the body if it was made while the body was traced, whether or not it depends
+    on a parameter. So nothing is ever hoisted out of a branch.
+    """
+
+    def __init__(self, start: int, params: Tensors, results: Tensors) -> None:
+        self.start, self.params, self.results = start, params, results
+        self._params = frozenset(params)
+        self.nodes = [node for node in ancestors(results, self) if node.outputs[0] not in self]
+        read = [*(operand for node in self.nodes for operand in node.inputs), *results]
+        self.captures = tuple(dict.fromkeys(t for t in read if self._is_outer(t)))
+
+    def _is_outer(self, tensor: Tensor) -> bool:
+        if tensor.node.op is Input or tensor.node.op is Weight:
+            return True
+        return tensor.node.serial < self.start
+
+    def __contains__(self, tensor: object) -> bool:
+        """Whether a walk from the results ends at `tensor`."""
+        return isinstance(tensor, Tensor) and (tensor in self._params or self._is_outer(tensor))
+
+    def inline(
+        self, args: Sequence[Tensor], captures: dict[Tensor, Tensor] | None = None
+    ) -> Tensors:
+        """Build the body again where we stand, on `args` and any replaced captures."""
+        env = {**(captures or {}), **dict(zip(self.params, args, strict=True))}
+        replay_body(self, env)
+        return tuple(env.get(result, result) for result in self.results)
+
+    def outer_dims(self, tensor: Tensor) -> Any:
+        """The dims of `tensor` as seen from outside: None for what only the body can tell."""
+        dims = tensor.dims
+        if isinstance(dims, UnknownShape):
+            if tensor.dtype == CONTAINER:
+                return dims.declared
+            return dims if self._is_outer(dims.tensor) else None
+        return tuple(
+            size if all(self._is_outer(leaf.tensor) for leaf in sizes.leaves_of([size])) else None
+            for size in dims
+        )
+
+
+def replay_body(body: Body, env: dict[Tensor, Tensor]) -> None:
+    # Export visits nodes in a way of its own.
+    own = getattr(scope.rewriter, "replay_body", None)
+    if own is not None:
+        own(body, env)
+    else:
+        replay(body.nodes, env)
+
+
+def trace(function: Callable[..., Sequence[Tensor]], *params: tuple[Tensor, Any, Any]) -> Body:
+    """Run `function` on new placeholders, each given as (a Tensor of its graph, dtype, dims)."""
+    if len(scope.traces) >= MAX_NESTING:
+        raise ModelError(f"subgraphs are nested more than {MAX_NESTING} deep, which is the limit.")
+    start = next_serial()
+    placeholders = tuple(placeholder(*param) for param in params)
+    scope.traces += ({},)
+    try:
+        return Body(start, placeholders, tuple(function(*placeholders)))
+    finally:
+        scope.traces = scope.traces[:-1]
+
+
+def _common_dims(a: Any, b: Any) -> Any:
+    if not isinstance(a, tuple) or not isinstance(b, tuple):
+        return a if a is b or not isinstance(a, tuple | UnknownShape) else None
+    if len(a) != len(b):
+        return None
+    return tuple(x if x == y else None for x, y in zip(a, b, strict=True))
+
+
+def _if_signature(*inputs: Tensor, branches: tuple[Body, Body]) -> list[Signature]:
+    then, otherwise = branches
+    dtypes = [[result.dtype for result in branch.results] for branch in branches]
+    if dtypes[0] != dtypes[1]:
+        shown = [", ".join(map(str, each)) for each in dtypes]
+        raise DTypeError(f"one branch gives ({shown[0]}) and the other ({shown[1]}).")
+    return [
+        (a.dtype, _common_dims(then.outer_dims(a), otherwise.outer_dims(b)))
+        for a, b in zip(then.results, otherwise.results, strict=True)
+    ]
+
+
+def _rebind_if(node: Node, inputs: Tensors) -> Tensors:
+    captures = dict(zip(node.inputs[1:], inputs[1:], strict=True))
+    then, otherwise = node.attrs["branches"]
+    return branch(
+        inputs[0], lambda: then.inline((), captures), lambda: otherwise.inline((), captures)
+    )
+
+
+# If(condition, *captures)
+If = Primitive("If", _if_signature, carries=slice(1, None), rebind=_rebind_if, opens=True)
+
+
+def branch(
+    condition: Tensor,
+    then: Callable[[], Sequence[Tensor]],
+    otherwise: Callable[[], Sequence[Tensor]],
+) -> Tensors:
+    branches = trace(then), trace(otherwise)
+    captures = dict.fromkeys(branches[0].captures + branches[1].captures)
+    return If.bind((condition, *captures), {"branches": branches})
+
+
+class LoopParts:
+    """The inputs and outputs of a Loop node by role.
+
+    The body maps (step, *state) to (go on, *state, *rows). The outputs are the steps taken, the
+    final state, the stacked rows, and the history of the state as each step found it. Derivatives
+    read the history; export drops the outputs that nothing reads.
+    """
+
+    def __init__(self, node: Node) -> None:
+        self.body: Body = node.attrs["body"]
+        count = len(self.body.params) - 1
+        self.limit, self.go = node.inputs[:2]
+        self.initial, self.captures = node.inputs[2 : 2 + count], node.inputs[2 + count :]
+        self.state = self.body.params[1:]
+        self.next_state = self.body.results[1 : 1 + count]
+        self.rows = self.body.results[1 + count :]
+        self.steps = node.outputs[0]
+        rows_end = 1 + count + len(self.rows)
+        self.final, self.stacked = node.outputs[1 : 1 + count], node.outputs[1 + count : rows_end]
+        self.history = node.outputs[rows_end:]
+        # For each state, its dims with None where they change from step to step.
+        self.invariants = [self.body.outer_dims(state) for state in self.state]
+
+
+def is_counted(go: Tensor, body: Body) -> bool:
+    """Whether a loop always runs up to its limit."""
+    return all(t.value is not None and t.value.all() for t in (go, body.results[0]))
+
+
+def _loop_signature(limit: Tensor, go: Tensor, *inputs: Tensor, body: Body) -> list[Signature]:
+    trips: Any = sizes.maximum(elements(limit)[0], 0) if is_counted(go, body) else Fresh()
+
+    def stacked(tensor: Tensor) -> Signature:
+        dims = body.outer_dims(tensor)
+        return tensor.dtype, (trips, *dims) if isinstance(dims, tuple) else None
+
+    state = body.params[1:]
+    return [
+        (INT64, (trips,)),
+        *((each.dtype, body.outer_dims(each)) for each in state),
+        *map(stacked, body.results[len(body.params) :]),
+        *map(stacked, state),
+    ]
+
+
+def _rebind_loop(node: Node, inputs: Tensors) -> Tensors:
+    parts = LoopParts(node)
+    count = len(parts.state)
+    initial = inputs[2 : 2 + count]
+    captures = dict(zip(parts.captures, inputs[2 + count :], strict=True))
+    invariants = list(map(invariant_dims, initial, parts.invariants))
+    return loop(*inputs[:2], initial, lambda *args: parts.body.inline(args, captures), invariants)
+
+
+def invariant_dims(initial: Tensor, pattern: Any) -> Any:
+    """The dims of `initial`, with None wherever `pattern` has it."""
+    if isinstance(pattern, tuple) and initial.has_rank:
+        return tuple(None if a is None else b for a, b in zip(pattern, initial.shape, strict=True))
+    return initial.dims if isinstance(pattern, UnknownShape) else pattern
+
+
+# Loop(limit, go, *initial state, *captures); see LoopParts.
+Loop = Primitive("Loop", _loop_signature, carries=slice(2, None), rebind=_rebind_loop, opens=True)
+
+
+def loop(
+    limit: Tensor,
+    go: Tensor,
+    initial: Sequence[Tensor],
+    step: Callable[..., Sequence[Tensor]],
+    invariants: Sequence[Any],
+) -> Tensors:
+    """All outputs of a Loop whose state is known to keep the dims given in `invariants`."""
+
+    def restated(index: Tensor, *state: Tensor) -> list[Tensor]:
+        results = list(step(index, *state))
+        for slot, (before, kept) in enumerate(zip(state, invariants, strict=True), 1):
+            after = results[slot]
+            if isinstance(kept, tuple) and after.has_rank:
+                pairs = zip(kept, after.shape, strict=True)
+                kept = tuple(own if size is None else size for size, own in pairs)
+            elif not isinstance(kept, UnknownShape):
+                continue
+            if after.dims != kept and before.dtype != CONTAINER:
+                results[slot] = Assume(after, dims_tensor(kept))
+        return results
+
+    params = [(each, each.dtype, dims) for each, dims in zip(initial, invariants, strict=True)]
+    body = trace(restated, (limit, INT64, ()), *params)
+    return Loop.bind((limit, go, *initial, *body.captures), {"body": body})
+
+
+def counted(
+    limit: Tensor, initial: Sequence[Tensor], step: Callable[..., Sequence[Tensor]]
+) -> Tensors:
+    """All outputs of a Loop that runs `limit` steps from (index, *state) to (*state, *rows)."""
+    go = Constant(storage=ArrayStorage(np.array(True)))
+    return loop(limit, go, initial, lambda *args: [go, *step(*args)], [t.dims for t in initial])
+
+
+def bodies_of(node: Node) -> tuple[Body, ...]:
+    bodies: tuple[Body, ...] = node.attrs.get("branches", ())
+    return (node.attrs["body"],) if "body" in node.attrs else bodies
+
+
+def find_invariants(
+    initial: Sequence[Tensor], step: Callable[..., Sequence[Tensor]], like: Tensor
+) -> list[Any]:
+    """The dims of the state that `step` provably keeps, with None for the others."""
+    invariants = [
+        t.dims.declared if isinstance(t.dims, UnknownShape) and t.dtype == CONTAINER else t.dims
+        for t in initial
+    ]
+    while True:
+        params = [(each, each.dtype, dims) for each, dims in zip(initial, invariants, strict=True)]
+        body = trace(step, (like, INT64, ()), *params)
+        after = body.results[1 : 1 + len(initial)]
+        if [t.dtype for t in after] != [t.dtype for t in initial]:
+            raise DTypeError(
+                f"a loop's state starts as {list(initial)} and becomes {list(after)}. Each step "
+                "must return as many values as it takes, of the same dtypes."
+            )
+        narrowed = [_common_dims(dims, t.dims) for dims, t in zip(invariants, after, strict=True)]
+        if narrowed == invariants:
+            return invariants
+        invariants = narrowed

@@ -1,0 +1,185 @@
+"""Elementwise primitives. They broadcast, and each has the name of its ONNX operator."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .. import sizes
+from ..dtypes import BOOL, INT32, INT64, Array, DType
+from ..node import Primitive, Signature, Tensors
+from ..sizes import Dim
+from ..tensor import Tensor
+
+_NOTHING = slice(0)
+
+
+def _broadcast_dims(operands: Tensors) -> Any:
+    dims = operands[0].dims
+    for operand in operands:
+        other = operand.dims
+        if other is dims or other == ():
+            continue
+        if dims == ():
+            dims = other
+        elif other != dims:
+            return sizes.broadcast_shapes(*(each.shape for each in operands))
+    return dims
+
+
+def _like_last(*operands: Tensor, **attrs: Any) -> Signature:
+    return operands[-1].dtype, _broadcast_dims(operands)
+
+
+def _same(x: Tensor, **attrs: Any) -> Signature:
+    return x.dtype, x.dims
+
+
+def _boolean(*operands: Tensor) -> Signature:
+    return BOOL, _broadcast_dims(operands)
+
+
+def _on_sizes(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Lift a function of sizes, which returns None where it cannot tell, to arrays."""
+
+    def fold(*arrays: Array, **attrs: Any) -> Any:
+        operands = np.broadcast_arrays(*(array.astype(object) for array in arrays))
+        items = [function(*row) for row in zip(*(each.flat for each in operands), strict=True)]
+        if any(item is None for item in items):
+            return None
+        return np.array(items, dtype=object).reshape(operands[0].shape)
+
+    return fold
+
+
+def _unary(name: str, fold: Any = None, **options: Any) -> Primitive:
+    return Primitive(name, _same, fold=fold, elementwise=True, **options)
+
+
+def _nary(name: str, fold: Any, on_sizes: Any = None) -> Primitive:
+    lifted = _on_sizes(on_sizes) if on_sizes else None
+    return Primitive(name, _like_last, fold=fold, fold_sizes=lifted, elementwise=True)
+
+
+def _predicate(name: str, fold: Any, on_sizes: Any = None) -> Primitive:
+    lifted = _on_sizes(on_sizes) if on_sizes else None
+    return Primitive(
+        name, _boolean, fold=fold, fold_sizes=lifted, carries=_NOTHING, elementwise=True
+    )
+
+
+def _unchanged(x: Array, *others: Array) -> Array:
+    return x
+
+
+def _divide(a: Array, b: Array) -> Any:
+    if a.dtype.kind not in "iu":
+        return a / b
+    # ONNX rounds an integer quotient towards zero.
+    return (a - np.fmod(a, b)) // b if b.all() else None
+
+
+def _natural(a: Dim, b: Dim) -> bool:
+    return sizes.at_least(a, 0) and sizes.at_least(b, 0) and b != 0
+
+
+def _divide_sizes(a: Dim, b: Dim) -> Dim | None:
+    return a // b if _natural(a, b) or (b != 0 and a % b == 0) else None
+
+
+def _decide(holds: bool, fails: bool) -> bool | None:
+    return holds if holds or fails else None
+
+
+def _reducing(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    return lambda *operands: functools.reduce(function, operands)
+
+
+Identity = _unary("Identity", _unchanged, fold_sizes=_unchanged)
+StopGradient = _unary("StopGradient", _unchanged, fold_sizes=_unchanged, carries=_NOTHING)
+# The identity, and a statement that the operand is finite where its inputs are meaningful.
+Finite = _unary("Finite", _unchanged)
+# The value of the first operand with the derivative of the second.
+Surrogate = Primitive("Surrogate", lambda value, twin: _same(value), carries=slice(1, 2))
+
+Neg = _unary("Neg", np.negative, fold_sizes=np.negative)
+Abs = _unary("Abs", np.abs)
+Exp = _unary("Exp", np.exp)
+Log = _unary("Log", np.log)
+Sqrt = _unary("Sqrt", np.sqrt)
+Sin = _unary("Sin", np.sin)
+Cos = _unary("Cos", np.cos)
+Tan = _unary("Tan", np.tan)
+Asin = _unary("Asin", np.arcsin)
+Acos = _unary("Acos", np.arccos)
+Atan = _unary("Atan", np.arctan)
+Sinh = _unary("Sinh", np.sinh)
+Cosh = _unary("Cosh", np.cosh)
+Tanh = _unary("Tanh", np.tanh)
+Asinh = _unary("Asinh", np.arcsinh)
+Acosh = _unary("Acosh", np.arccosh)
+Atanh = _unary("Atanh", np.arctanh)
+Erf = _unary("Erf")
+Sigmoid = _unary("Sigmoid")
+Softplus = _unary("Softplus")
+Relu = _unary("Relu", lambda x: np.maximum(x, 0))
+Sign = _unary("Sign", np.sign, carries=_NOTHING)
+Floor = _unary("Floor", np.floor, carries=_NOTHING)
+Ceil = _unary("Ceil", np.ceil, carries=_NOTHING)
+Round = _unary("Round", np.rint, carries=_NOTHING)
+
+Add = _nary("Add", np.add, lambda a, b: a + b)
+Sub = _nary("Sub", np.subtract, lambda a, b: a - b)
+Mul = _nary("Mul", np.multiply, lambda a, b: a * b)
+Div = _nary("Div", _divide, _divide_sizes)
+Pow = _nary("Pow", lambda a, b: None if b.dtype.kind == "i" and (b < 0).any() else a**b)
+# `fmod` as in ONNX: the result has the sign of the dividend if 1, of the divisor if 0.
+Mod = _nary(
+    "Mod",
+    lambda a, b, fmod: np.fmod(a, b) if fmod else np.mod(a, b),
+    lambda a, b: a % b if _natural(a, b) else None,
+)
+# Max and Min take any number of operands, so that a tie splits evenly among all of them.
+Max = _nary("Max", _reducing(np.maximum), _reducing(sizes.maximum))
+Min = _nary("Min", _reducing(np.minimum), _reducing(sizes.minimum))
+# Clip(x, low, high), with scalar bounds.
+Clip = _nary("Clip", lambda x, low, high: np.minimum(np.maximum(x, low), high))
+Where = _nary("Where", np.where, lambda condition, a, b: a if condition else b)
+Where.carries = slice(1, None)
+
+Equal = _predicate("Equal", np.equal, lambda a, b: _decide(a == b, sizes.differ(a, b)))
+Less = _predicate(
+    "Less", np.less, lambda a, b: _decide(sizes.at_least(b, a + 1), sizes.at_least(a, b))
+)
+LessOrEqual = _predicate(
+    "LessOrEqual",
+    np.less_equal,
+    lambda a, b: _decide(sizes.at_least(b, a), sizes.at_least(a, b + 1)),
+)
+And = _predicate("And", np.logical_and)
+Or = _predicate("Or", np.logical_or)
+Xor = _predicate("Xor", np.logical_xor)
+Not = _predicate("Not", np.logical_not)
+IsNaN = _predicate("IsNaN", np.isnan)
+
+
+def _cast_signature(x: Tensor, dtype: DType) -> Signature:
+    return dtype, x.dims
+
+
+Cast = Primitive(
+    "Cast",
+    _cast_signature,
+    fold=lambda x, dtype: x.astype(dtype),
+    fold_sizes=lambda x, dtype: x if dtype in (INT32, INT64) else None,
+    # Truncating to an integer is piecewise constant. Between integer types a derivative passes,
+    # since the integers may be quantised activations.
+    carries=lambda node: (
+        ()
+        if node.attrs["dtype"] == BOOL
+        or (node.attrs["dtype"].kind in "iu" and node.inputs[0].dtype.kind not in "iu")
+        else node.inputs
+    ),
+    elementwise=True,
+)

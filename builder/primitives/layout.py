@@ -1,0 +1,99 @@
+"""Primitives that move elements. Shapes come as tensors of sizes, which are trusted."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from .. import sizes
+from ..dtypes import INT64, Array
+from ..errors import ShapeError
+from ..node import Primitive, Signature
+from ..sizes import Dim, Shape
+from ..tensor import Tensor
+from ..values import dims_in, elements
+
+_FIRST = slice(1)
+
+
+def _moving(name: str, infer: Callable[..., Signature], fold: Any, **options: Any) -> Primitive:
+    options.setdefault("carries", _FIRST)
+    return Primitive(name, infer, fold=fold, fold_sizes=fold, **options)
+
+
+def _given_shape(x: Tensor, shape: Tensor, checked: bool = False) -> Signature:
+    return x.dtype, dims_in(shape)
+
+
+def replace_axes(shape: Shape, axes: Sequence[int], replacements: Sequence[Dim]) -> Shape:
+    changed = dict(zip(axes, replacements, strict=True))
+    return tuple(changed.get(axis, size) for axis, size in enumerate(shape))
+
+
+def _resized(x: Tensor, starts: Tensor, lengths: Tensor, axes: Any, steps: Any) -> Signature:
+    return x.dtype, replace_axes(x.shape, axes, elements(lengths))
+
+
+def _window(rank: int, starts: Array, lengths: Any, axes: Any, steps: Any) -> tuple[slice, ...]:
+    key = [slice(None)] * rank
+    for axis, start, length, step in zip(axes, starts, lengths, steps, strict=True):
+        key[axis] = slice(start, start + length * step, step)
+    return tuple(key)
+
+
+def _fold_slice(x: Array, starts: Array, lengths: Array, axes: Any, steps: Any) -> Array | None:
+    return None if starts.dtype == object else x[_window(x.ndim, starts, lengths, axes, steps)]
+
+
+def _fold_pad(x: Array, starts: Array, totals: Array, axes: Any, steps: Any) -> Array | None:
+    if starts.dtype == object:
+        return None
+    shape: Any = replace_axes(x.shape, axes, totals.tolist())
+    padded = np.zeros(shape, x.dtype)
+    padded[_window(x.ndim, starts, [x.shape[axis] for axis in axes], axes, steps)] = x
+    return padded
+
+
+def _concat_signature(*parts: Tensor, axis: int) -> Signature:
+    shape = list(parts[0].shape)
+    for part in parts[1:]:
+        if part.ndim != len(shape):
+            raise ShapeError(f"concatenate needs equal ranks, not {parts[0]!r} and {part!r}.")
+        for i, size in enumerate(part.shape):
+            shape[i] = shape[i] + size if i == axis else sizes.agree(shape[i], size, "concatenate")
+    return parts[0].dtype, tuple(shape)
+
+
+def _fold_reshape(x: Array, shape: Array, checked: bool = False) -> Array:
+    return x.reshape(shape.tolist())
+
+
+# With `checked`, export keeps the node though it changes nothing, so that a wrong size fails.
+Reshape = _moving("Reshape", _given_shape, _fold_reshape)
+# The identity, with a shape that is known to be equal at run time though its symbols differ.
+Assume = _moving("Assume", _given_shape, _fold_reshape)
+# One-sided broadcasting: the result has exactly the given shape.
+Expand = _moving("Expand", _given_shape, lambda x, shape: np.broadcast_to(x, shape.tolist()))
+Transpose = _moving(
+    "Transpose",
+    lambda x, perm: (x.dtype, tuple(x.shape[axis] for axis in perm)),
+    lambda x, perm: x.transpose(perm),
+)
+Flip = _moving("Flip", lambda x, axes: (x.dtype, x.shape), lambda x, axes: np.flip(x, axes))
+# Slice(x, starts, lengths) takes elements a positive static step apart, all within bounds.
+Slice = _moving("Slice", _resized, _fold_slice)
+# Pad(x, starts, totals) is its adjoint: it puts them back among zeros.
+Pad = _moving("Pad", _resized, _fold_pad)
+Concat = _moving(
+    "Concat",
+    _concat_signature,
+    lambda *parts, axis: np.concatenate(parts, axis),
+    carries=slice(None),
+)
+# 0, 1, ..., length - 1
+Iota = Primitive(
+    "Iota",
+    lambda length: (INT64, elements(length)),
+    fold=lambda length: np.arange(length.item()),
+    carries=slice(0),
+)

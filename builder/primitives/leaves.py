@@ -1,0 +1,48 @@
+"""Primitives without tensor inputs."""
+
+import math
+from typing import Any
+
+from ..dtypes import DType, is_float
+from ..limits import MAX_FOLDED_ELEMENTS
+from ..node import Node, Primitive, Signature, Tensors
+from ..storage import Storage
+from ..tensor import Tensor
+
+
+def _declared(dtype: DType, dims: Any) -> list[Signature]:
+    return [(dtype, dims)]
+
+
+def _stored(storage: Storage) -> Signature:
+    return storage.dtype, storage.shape
+
+
+def _same_node(node: Node, inputs: Tensors) -> Tensors:
+    return node.outputs
+
+
+def _numbers(storage: Storage) -> Any:
+    return None if storage.dtype.kind in "Oc" else storage.array()
+
+
+Input = Primitive("Input", _declared, opens=True, rebind=_same_node)
+# A stand-in: the parameter of a body, or the tangent that a linear graph is built on.
+Placeholder = Primitive("Placeholder", _declared, opens=True, rebind=_same_node)
+Weight = Primitive("Weight", _stored, rebind=_same_node)
+Constant = Primitive("Constant", _stored, fold=_numbers)
+
+
+def weight(storage: Storage) -> Tensor:
+    tensor = Weight(storage=storage)
+    # Small integer initializers hold the axes and shapes of a model.
+    if not is_float(storage.dtype) and math.prod(storage.shape) <= MAX_FOLDED_ELEMENTS:
+        tensor.value = _numbers(storage)
+    return tensor
+
+
+def placeholder(like: Tensor, dtype: DType | None = None, dims: Any = ...) -> Tensor:
+    attrs = {"dtype": like.dtype if dtype is None else dtype}
+    (tensor,) = Placeholder.build((), {**attrs, "dims": like.dims if dims is ... else dims})
+    tensor.graph = like.graph
+    return tensor

@@ -1,0 +1,1 @@
+"""From Tensors to an ONNX file: simplify, lower, name and write."""

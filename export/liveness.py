@@ -1,0 +1,55 @@
+"""Which tensors a set of outputs needs, down to the single state of a loop."""
+
+from collections.abc import Iterable, Sequence
+from itertools import compress
+
+from ..builder import primitives as P
+from ..builder.node import Node
+from ..builder.sizes import leaves_of
+from ..builder.tensor import Tensor
+from .kernel import Kernel, kernel_inputs
+
+
+def live_tensors(nodes: Sequence[Node], outputs: Iterable[Tensor]) -> set[Tensor]:
+    """An input that is wanted only for its sizes is not live: another may have them too."""
+    live = set(outputs)
+    for node in reversed(nodes):
+        if not live.isdisjoint(node.outputs):
+            live.update(_needs(node, live))
+    return live
+
+
+def _needs(node: Node, live: set[Tensor]) -> Iterable[Tensor]:
+    op = node.op
+    if op is P.Sizes:
+        leaves = leaves_of(node.attrs["sizes"])
+        return [
+            leaf.tensor for leaf in leaves if not leaf.is_dim or leaf.tensor.node.op is not P.Input
+        ]
+    if op is Kernel:
+        return kernel_inputs(node)
+    if op is P.Assume:
+        return node.inputs[:1]
+    if op is P.If:
+        flags = [output in live for output in node.outputs]
+        inside = [live_tensors(b.nodes, compress(b.results, flags)) for b in node.attrs["branches"]]
+        return [node.inputs[0], *(t for t in node.inputs[1:] if any(t in each for each in inside))]
+    if op is P.Loop:
+        parts = P.LoopParts(node)
+        flags, needed = live_in_loop(parts, live)
+        captures = (capture for capture in parts.captures if capture in needed)
+        return [parts.limit, parts.go, *compress(parts.initial, flags), *captures]
+    return node.inputs
+
+
+def live_in_loop(parts: P.LoopParts, live: set[Tensor]) -> tuple[list[bool], set[Tensor]]:
+    """Which states the loop has to carry, and the live tensors of its body."""
+    rows = [row for row, stacked in zip(parts.rows, parts.stacked, strict=True) if stacked in live]
+    flags = [a in live or b in live for a, b in zip(parts.final, parts.history, strict=True)]
+    while True:
+        wanted = [parts.body.results[0], *rows, *compress(parts.next_state, flags)]
+        inside = live_tensors(parts.body.nodes, wanted)
+        grown = [flag or state in inside for flag, state in zip(flags, parts.state, strict=True)]
+        if grown == flags:
+            return flags, inside
+        flags = grown

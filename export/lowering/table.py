@@ -1,0 +1,6 @@
+"""The table of lowering rules."""
+
+from ..rewriter import Rules
+
+LOWERINGS = Rules()
+lowering = LOWERINGS.register

@@ -1,0 +1,203 @@
+"""From named Tensors to a model."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, get_args
+
+from onnx import ModelProto, helper
+
+from ..builder import primitives as P
+from ..builder.errors import DTypeError, Error, ModelError
+from ..builder.graph import Graph
+from ..builder.node import bulk_allocation
+from ..builder.storage import Storage
+from ..builder.tensor import Tensor
+from ..builder.walk import ancestors
+from .emitter import Emitter
+from .forms import FORMS, check_opsets
+from .liveness import live_tensors
+from .naming import Namespace, name_steps, name_values
+from .prepare import Prepared, prepare
+from .protos import GraphWriter, Types
+from .rewriter import Target
+from .steps import Block, Value
+
+# The first version with node metadata.
+_LEAST_IR_VERSION = 10
+
+
+class Assembled(NamedTuple):
+    """A model without its initializers, which are kept apart so that nothing copies them."""
+
+    model: ModelProto
+    initializers: dict[str, Storage]
+
+
+def _checked_outputs(outputs: Mapping[str, Tensor]) -> Graph | None:
+    if not isinstance(outputs, Mapping) or not outputs:
+        raise DTypeError("outputs must map one or more names to Tensors, as in {'y': y}.")
+    for name, tensor in outputs.items():
+        if not isinstance(name, str) or not name or not isinstance(tensor, Tensor):
+            raise DTypeError(f"outputs must map names to Tensors, not {name!r} to {tensor!r:.60}.")
+    graphs = {tensor.graph for tensor in outputs.values()} - {None}
+    if len(graphs) > 1:
+        raise Error("the outputs belong to two different graphs. Export each Graph on its own.")
+    return graphs.pop() if graphs else None
+
+
+def _checked_inputs(inputs: Sequence[Tensor | str], graph: Graph | None) -> list[Tensor]:
+    if isinstance(inputs, Tensor | str):
+        raise DTypeError("inputs must be a list of Tensors.")
+    tensors: list[Any] = [graph[t] if isinstance(t, str) and graph else t for t in inputs]
+    for tensor in tensors:
+        if not isinstance(tensor, Tensor):
+            raise DTypeError(f"inputs must be a list of Tensors, and {tensor!r:.60} is none.")
+        if graph is not None and tensor.graph not in (graph, None):
+            raise Error(f"the input {tensor!r} belongs to another graph than the outputs.")
+        if tensor.pinned:
+            raise Error(
+                f"{tensor!r} cannot become an input: it sets a shape or an axis, and the graph was "
+                "built on its value. Declare it as an input of the model instead."
+            )
+    if len(set(tensors)) < len(tensors):
+        raise Error("inputs lists one Tensor twice.")
+    return tensors
+
+
+def _emit(prepared: Prepared, listed: list[Tensor] | None) -> Emitter:
+    emitter = Emitter(FORMS, prepared.names)
+    nodes = ancestors(prepared.outputs)
+    live = live_tensors(nodes, prepared.outputs)
+    candidates = sorted(prepared.inputs, key=lambda t: prepared.inputs[t].node.serial)
+    emitter.sizes.offer(t for t in candidates if t in live)
+    if listed is not None:
+        wanted = set(listed)
+        emitter.sizes.offer(t for t in candidates if prepared.inputs[t] in wanted)
+    emitter.emit(nodes, live)
+    check_opsets(emitter)
+    return emitter
+
+
+def _choose_inputs(
+    emitter: Emitter, prepared: Prepared, listed: list[Tensor] | None, used: set[Value | None]
+) -> list[tuple[Tensor, Value]]:
+    """The user's Tensor and the value for each input of the file."""
+    stand_ins = {own: stand_in for stand_in, own in prepared.inputs.items()}
+    needed = [
+        prepared.inputs.get(tensor, tensor)
+        for tensor, value in emitter.leaves.items()
+        if value in used and value.storage is None
+    ]
+    if listed is None:
+        listed = sorted(needed, key=lambda tensor: tensor.node.serial)
+    elif missing := set(needed).difference(listed):
+        names = ", ".join(sorted(repr(tensor.name) for tensor in missing))
+        raise Error(f"the outputs also need {names}. Add that to inputs, or leave inputs out.")
+    return [(own, emitter.value(stand_ins.get(own, own))) for own in listed]
+
+
+def _set_outputs(emitter: Emitter, outputs: Mapping[str, Tensor], prepared: Prepared) -> None:
+    block = emitter.block
+    computed = []
+    passed: dict[str, Value] = {}
+    for (name, own), tensor in zip(outputs.items(), prepared.outputs, strict=True):
+        emitter.origin = own.node.origin
+        value = emitter.value(tensor)
+        if (
+            own.name == name
+            and emitter.leaves.get(tensor) is value
+            and (prepared.inputs.get(tensor, tensor) is own)
+        ):
+            passed[name] = value
+        else:
+            computed.append((tensor, value, own.node.origin))
+    emitter.set_outputs(computed)
+    fresh = iter(block.outputs)
+    block.outputs = [passed.get(name) or next(fresh) for name in outputs]
+    for name, value in zip(outputs, block.outputs, strict=True):
+        value.name = name
+
+
+def _name_leaves(named: list[tuple[Tensor, Value]], outputs: Mapping[str, Value]) -> list[str]:
+    for own, value in named:
+        if own.name in outputs and outputs[own.name] is not value:
+            raise Error(
+                f"the output name {own.name!r} is already the name of an input or a weight. "
+                "Choose another name."
+            )
+    names = Namespace([*outputs, *(own.name for own, _ in named if own.name)])
+    for own, value in named:
+        value.name = own.name or names.claim("input")
+    return [*outputs, *(value.name for _, value in named)]
+
+
+def _header(opsets: Mapping[str, int], graph: Graph | None) -> ModelProto:
+    imports = [helper.make_opsetid(domain, version) for domain, version in sorted(opsets.items())]
+    ir_version = max(
+        helper.find_min_ir_version_for(imports, ignore_unknown=True), _LEAST_IR_VERSION
+    )
+    model = ModelProto(ir_version=ir_version, producer_name="onnxgrad", opset_import=imports)
+    for key, value in graph._metadata.items() if graph else ():
+        model.metadata_props.add(key=key, value=value)
+    return model
+
+
+def assemble(
+    outputs: Mapping[str, Tensor],
+    inputs: Sequence[Tensor | str] | None = None,
+    target: Target = "portable",
+) -> Assembled:
+    graph = _checked_outputs(outputs)
+    listed = None if inputs is None else _checked_inputs(inputs, graph)
+    if target not in get_args(Target):
+        raise Error(f"there is no target {target!r}. Use 'portable', 'cpu' or 'cuda'.")
+    with bulk_allocation():
+        prepared = prepare(list(outputs.values()), listed or (), target)
+        emitter = _emit(prepared, listed)
+        _set_outputs(emitter, outputs, prepared)
+        block: Block = emitter.block
+        used: set[Value | None] = set()
+        block.prune(used)
+
+        fed = _choose_inputs(emitter, prepared, listed, used)
+        block.inputs = [value for _, value in fed]
+        weights = [(t, v) for t, v in emitter.leaves.items() if t.node.op is P.Weight and v in used]
+        weights.sort(key=lambda pair: pair[0].node.serial)
+        taken = _name_leaves(fed + weights, dict(zip(outputs, block.outputs, strict=True)))
+        constants = [value for value in emitter.constants.values() if value in used]
+        steps = block.all_steps()
+        forward_names = name_steps(steps)
+        name_values(steps, constants, taken)
+
+        model = _header(emitter.opsets, graph)
+        GraphWriter(Types(block.inputs), forward_names).write(model.graph, block, "main", True)
+    stored = [*(value for _, value in weights), *constants]
+    return Assembled(model, {value.name: value.storage for value in stored if value.storage})
+
+
+_PROTOBUF_LIMIT = 2**31 - 2**24
+
+
+def stored_bytes(initializers: Mapping[str, Storage]) -> int:
+    return sum(storage.nbytes for storage in initializers.values())
+
+
+def to_onnx(
+    outputs: Mapping[str, Tensor],
+    inputs: Sequence[Tensor | str] | None = None,
+    *,
+    target: Target = "portable",
+) -> ModelProto:
+    """The model that computes `outputs`, a mapping of names to Tensors.
+
+    Its inputs are those that the outputs need, in declaration order, or exactly the list
+    `inputs`, in which a weight or an intermediate value becomes an input. `target` is "portable",
+    "cpu" or "cuda", and steers the choice among equivalent ONNX forms.
+    """
+    model, initializers = assemble(outputs, inputs, target)
+    if stored_bytes(initializers) > _PROTOBUF_LIMIT:
+        raise ModelError("the weights pass 2 GB, which a ModelProto cannot hold. Use og.save.")
+    for name, storage in initializers.items():
+        initializer = model.graph.initializer.add()
+        initializer.CopyFrom(storage.proto())
+        initializer.name = name
+    return model

@@ -1,0 +1,1 @@
+"""Derivatives: linearize, transpose and batch, with the rules of each primitive."""

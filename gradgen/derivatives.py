@@ -1,0 +1,147 @@
+"""grad, jvp and hvp."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, overload
+
+from ..builder import ops, sizes
+from ..builder import primitives as P
+from ..builder.dtypes import is_float, tangent_dtype
+from ..builder.errors import DTypeError, Error, ShapeError
+from ..builder.limits import MAX_ORDER
+from ..builder.node import Origin, bulk_allocation, originating
+from ..builder.ops import Operand
+from ..builder.tensor import Tensor
+from ..builder.values import shape_of
+from ..builder.walk import ancestors
+from . import rules  # noqa: F401  (fills the tables)
+from .linearize import active_nodes, linearize, tangent_placeholder, zero_tangent
+from .registry import Tangent
+from .transpose import transpose
+
+Many = Tensor | Sequence[Tensor]
+
+
+def float_tensors(values: Many, role: str) -> list[Tensor]:
+    listed: list[Any] = list(values) if isinstance(values, list | tuple) else [values]
+    for value in listed:
+        if not isinstance(value, Tensor):
+            hint = f" Look the name up with g[{value!r}]." if isinstance(value, str) else ""
+            raise DTypeError(f"{role} must be a Tensor or a list of them, not {value!r:.60}.{hint}")
+        if not is_float(value.dtype):
+            raise DTypeError(
+                f"{role} is {value!r}, and only float Tensors have derivatives. Choose a float "
+                "input, weight or intermediate value, such as the embedding that an index selects."
+            )
+    return listed
+
+
+def mirror(template: Many, tensors: Sequence[Tensor]) -> Any:
+    return tensors[0] if isinstance(template, Tensor) else list(tensors)
+
+
+@contextmanager
+def differentiating(ys: Sequence[Tensor], xs: Sequence[Tensor], orders: int = 1) -> Iterator[int]:
+    """Check a request, and yield the order of the derivative, to which new nodes are attributed."""
+    if len({t.graph for t in (*ys, *xs)} - {None}) > 1:
+        raise Error("y and x belong to two different graphs. Take both from one Graph.")
+    with bulk_allocation():
+        order = orders + max((node.origin.order for node in ancestors(ys)), default=0)
+        if order > MAX_ORDER:
+            raise Error(f"a derivative of order {order} is beyond the limit of {MAX_ORDER}.")
+        last = ys[0].node.origin if ys else Origin("Constant")
+        with originating(last.derivative(order)):
+            yield order
+
+
+def _seeds(given: Any, likes: Sequence[Tensor], template: Many, role: str) -> list[Tensor]:
+    """A user's tangents or cotangents, each in the shape and tangent dtype of its value."""
+    listed = [given] if isinstance(template, Tensor) else given
+    if isinstance(given, list | tuple) and len(given) == 1 and isinstance(given[0], Tensor):
+        listed = given
+    if not isinstance(listed, list | tuple) or len(listed) != len(likes):
+        raise ShapeError(f"{role} must be a list with one entry for each of {len(likes)} Tensors.")
+    return [_seed(each, like, role) for each, like in zip(listed, likes, strict=True)]
+
+
+def _seed(given: Operand | None, like: Tensor, role: str) -> Tensor:
+    dtype = tangent_dtype(like.dtype)
+    seed = ops.as_tensor(1 if given is None else given, dtype)
+    if seed.dtype not in (like.dtype, dtype):
+        raise DTypeError(f"the {role} of {like!r} is {seed.dtype}. Convert it with astype.")
+    if len({seed.graph, like.graph} - {None}) > 1:
+        raise Error(f"the {role} of {like!r} belongs to another graph. Make it with g.input_like.")
+    seed = ops.astype(seed, dtype)
+    if seed.dims == like.dims:
+        return seed
+    if seed.dims == ():
+        return P.Expand(seed, shape_of(like))
+    if seed.has_rank and like.has_rank:
+        try:
+            expanded = ops.broadcast_to(seed, like.shape)
+        except ShapeError:
+            raise ShapeError(f"the {role} {seed!r} does not fit the shape of {like!r}.") from None
+        pairs = zip(seed.shape[::-1], like.shape[::-1], strict=False)
+        if all(a in (1, b) or sizes.differ(b, 1) for a, b in pairs):
+            return expanded
+        seed = expanded
+    # Expand would grow to fit a seed that turns out too large. This fails instead.
+    return P.Reshape(seed, shape_of(like), checked=True)
+
+
+def finished(tangent: Tangent, like: Tensor) -> Tensor:
+    """A derivative as users get it: a Tensor of its own, in the dtype and graph of `like`."""
+    result = P.Identity(ops.astype(zero_tangent(like) if tangent is None else tangent, like.dtype))
+    if result.graph is None:
+        result.graph = like.graph
+    return result
+
+
+def depends_on(y: Tensor, x: Tensor) -> bool:
+    """Whether any derivative reaches y from x."""
+    return y in active_nodes([y], [x])[1]
+
+
+@overload
+def grad(y: Many, x: Tensor, cotangent: Any = None) -> Tensor: ...
+@overload
+def grad(y: Many, x: Sequence[Tensor], cotangent: Any = None) -> list[Tensor]: ...
+def grad(y: Many, x: Many, cotangent: Any = None) -> Any:
+    """The gradient of `sum(cotangent * y)` with respect to x.
+
+    `y` and `x` are each a Tensor or a list; `cotangent` mirrors `y` and defaults to ones. The
+    result mirrors `x`, with zeros where `y` does not depend on it. `x` may be any float value of
+    the graph, and the result can be differentiated again.
+    """
+    ys, xs = float_tensors(y, "y"), float_tensors(x, "x")
+    with differentiating(ys, xs) as order:
+        if cotangent is None and not isinstance(y, Tensor):
+            cotangent = [None] * len(ys)
+        cotangents = _seeds(cotangent, ys, y, "cotangent")
+        holes = {each: tangent_placeholder(each) for each in xs}
+        tangents = linearize(ys, holes, order=order)
+        gradients = transpose(tangents, cotangents, [holes[each] for each in xs])
+        return mirror(x, list(map(finished, gradients, xs)))
+
+
+@overload
+def jvp(y: Tensor, x: Many, tangent: Any) -> Tensor: ...
+@overload
+def jvp(y: Sequence[Tensor], x: Many, tangent: Any) -> list[Tensor]: ...
+def jvp(y: Many, x: Many, tangent: Any) -> Any:
+    """The change in y when x moves along `tangent`, which mirrors `x`. The result mirrors `y`."""
+    ys, xs = float_tensors(y, "y"), float_tensors(x, "x")
+    with differentiating(ys, xs) as order:
+        seeds: dict[Tensor, Tensor] = {}
+        for each, seed in zip(xs, _seeds(tangent, xs, x, "tangent"), strict=True):
+            seeds[each] = seeds[each] + seed if each in seeds else seed
+        return mirror(y, list(map(finished, linearize(ys, seeds, order=order), ys)))
+
+
+@overload
+def hvp(y: Many, x: Tensor, vector: Any) -> Tensor: ...
+@overload
+def hvp(y: Many, x: Sequence[Tensor], vector: Any) -> list[Tensor]: ...
+def hvp(y: Many, x: Many, vector: Any) -> Any:
+    """The Hessian of `sum(y)` in x, times `vector`. `vector` and the result mirror `x`."""
+    return jvp(grad(y, x), x, vector)

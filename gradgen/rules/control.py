@@ -1,0 +1,239 @@
+"""Rules of If and Loop.
+
+The tangent of either is a second node of its kind, whose body computes the forward values again
+and then their tangents. A Loop's body starts from the forward loop's history. So the memory is one
+state for each step, and bodies nest freely.
+"""
+
+from collections.abc import Iterable, Sequence
+from itertools import compress
+from typing import Any
+
+from ...builder import ops
+from ...builder import primitives as P
+from ...builder.dtypes import CONTAINER
+from ...builder.errors import NotDifferentiableError
+from ...builder.node import Node, Tensors
+from ...builder.tensor import Tensor, UnknownShape
+from ...builder.values import elements, shape_of
+from ...builder.walk import replay
+from ..linearize import (
+    active_in_loop,
+    active_outputs,
+    linearize,
+    tangent_placeholder,
+    zero_tangent,
+)
+from ..registry import TRANSPOSE, Tangent, Tangents, add_tangents, node_jvp_rule
+from ..transpose import transpose
+
+
+def _reject_randomness(body: P.Body) -> None:
+    for node in body.nodes:
+        if node.op is P.Onnx and node.attrs["form"].is_random:
+            raise NotDifferentiableError(
+                f"its body draws random numbers ({node.origin.op}), and the derivative would draw "
+                "other ones. Draw them outside the body."
+            )
+        for inner in P.bodies_of(node):
+            _reject_randomness(inner)
+
+
+def _present(keys: Iterable[Tensor], values: Iterable[Tangent]) -> dict[Tensor, Tensor]:
+    return {key: value for key, value in zip(keys, values, strict=True) if value is not None}
+
+
+def _filled(tangents: Tangents, likes: Sequence[Tensor]) -> list[Tensor]:
+    return [zero_tangent(x) if dx is None else dx for dx, x in zip(tangents, likes, strict=True)]
+
+
+def _spread(flags: Iterable[bool], values: Iterable[Tensor]) -> list[Tangent]:
+    remaining = iter(values)
+    return [next(remaining) if flag else None for flag in flags]
+
+
+def _recomputed(body: P.Body, args: Sequence[Tensor]) -> tuple[Tensors, set[Tensor]]:
+    """The body's results on `args`, and where a walk back from them must end."""
+    return body.inline(args), {*args, *body.captures}
+
+
+@node_jvp_rule(P.If)
+def _if(node: Node, inputs: Tensors, outputs: Tensors, tangents: Tangents) -> Tangents:
+    seeds = _present(inputs, tangents)
+    active = set(active_outputs(node, set(seeds)))
+    flags = [output in active for output in outputs]
+
+    def tangents_of(body: P.Body) -> list[Tensor]:
+        _reject_randomness(body)
+        results, stop = _recomputed(body, ())
+        results = tuple(compress(results, flags))
+        found = _filled(linearize(results, seeds, stop), results)
+        return [
+            ops.assume_shape(t, y.dims)
+            for t, y in zip(found, compress(outputs, flags), strict=True)
+        ]
+
+    then, otherwise = node.attrs["branches"]
+    return _spread(
+        flags, P.branch(inputs[0], lambda: tangents_of(then), lambda: tangents_of(otherwise))
+    )
+
+
+def _if_transpose(node: Node, cts: Tangents, linear: Sequence[bool]) -> Tangents:
+    wrt = list(compress(node.inputs, linear))
+
+    def cotangents_of(body: P.Body) -> list[Tensor]:
+        results, stop = _recomputed(body, ())
+        return _filled(transpose(results, cts, wrt, stop), wrt)
+
+    then, otherwise = node.attrs["branches"]
+    found = P.branch(node.inputs[0], lambda: cotangents_of(then), lambda: cotangents_of(otherwise))
+    return _spread(linear, found)
+
+
+def _changes_shape(dims: Any) -> bool:
+    return not isinstance(dims, tuple) or any(size is None for size in dims)
+
+
+@node_jvp_rule(P.Loop)
+def _loop(node: Node, inputs: Tensors, outputs: Tensors, tangents: Tangents) -> Tangents:
+    parts = P.LoopParts(node)
+    _reject_randomness(parts.body)
+    seeds = _present(inputs, tangents)
+    if any(map(_changes_shape, parts.invariants)):
+        results = _with_padded_state(parts)
+        found = linearize(results, seeds, set(inputs))
+        return [None, *found, *[None] * len(parts.state)]
+    state_flags, row_flags = active_in_loop(parts, seeds)
+    captured = {capture: seeds[capture] for capture in parts.captures if capture in seeds}
+
+    def step(index: Tensor, *state_tangents: Tensor) -> list[Tensor]:
+        state = [ops.take(history, index, 0) for history in parts.history]
+        results, stop = _recomputed(parts.body, [index, *state])
+        wanted = list(compress(results[1:], [*state_flags, *row_flags]))
+        moving = dict(zip(compress(state, state_flags), state_tangents, strict=True))
+        found = _filled(linearize(wanted, {**captured, **moving}, stop), wanted)
+        rows = zip(found[len(moving) :], compress(parts.stacked, row_flags), strict=True)
+        return [*found[: len(moving)], *(ops.assume_shape(t, y.shape[1:]) for t, y in rows)]
+
+    count = len(parts.state)
+    initial = list(compress(_filled(tangents[2 : 2 + count], parts.initial), state_flags))
+    flags = [*state_flags, *row_flags, *state_flags]
+    return [
+        None,
+        *_spread(flags, P.counted(ops.as_tensor(parts.steps.shape[0]), initial, step)[1:]),
+    ]
+
+
+def _with_padded_state(parts: P.LoopParts) -> list[Tensor]:
+    """The results of a loop whose state changes shape, from a loop whose state does not.
+
+    A first run finds the largest shape of each state. The second carries the state in a buffer of
+    that shape, beside its true shape.
+    """
+    if any(
+        state.dtype == CONTAINER or isinstance(state.dims, UnknownShape) for state in parts.state
+    ):
+        raise NotDifferentiableError("its state is not a tensor of one known rank in all steps.")
+    trips, count = parts.steps.shape[0], len(parts.state)
+    varying = [slot for slot, dims in enumerate(parts.invariants) if _changes_shape(dims)]
+
+    def measure(index: Tensor, *state: Tensor) -> list[Tensor]:
+        after = parts.body.inline([index, *state[:count]])[1 : 1 + count]
+        peaks = zip(varying, state[count:], strict=True)
+        return [ops.constant(True), *after, *(ops.maximum(p, shape_of(after[i])) for i, p in peaks)]
+
+    shapes = [shape_of(parts.initial[slot]) for slot in varying]
+    invariants = [*parts.invariants, *(shape.dims for shape in shapes)]
+    limit, go = ops.as_tensor(trips), ops.constant(True)
+    measured = P.loop(limit, go, [*parts.initial, *shapes], measure, invariants)
+    peaks = zip(varying, measured[1 + count :], strict=False)
+    largest = {slot: elements(ops.stop_gradient(peak)) for slot, peak in peaks}
+
+    def open_axes(slot: int) -> list[int]:
+        return [axis for axis, size in enumerate(parts.invariants[slot]) if size is None]
+
+    def packed(state: Sequence[Tensor]) -> list[Tensor]:
+        buffers = list(state)
+        for slot in varying:
+            windows = {axis: (0, largest[slot][axis], 1) for axis in open_axes(slot)}
+            buffers[slot] = ops.embed_axes(state[slot], windows)
+        return [*buffers, *(shape_of(state[slot]) for slot in varying)]
+
+    def unpacked(buffers: Sequence[Tensor]) -> list[Tensor]:
+        state = list(buffers[:count])
+        for slot, shape in zip(varying, buffers[count:], strict=True):
+            windows = {axis: (0, elements(shape)[axis], 1) for axis in open_axes(slot)}
+            state[slot] = ops.narrow_axes(state[slot], windows)
+        return state
+
+    def step(index: Tensor, *buffers: Tensor) -> list[Tensor]:
+        results = parts.body.inline([index, *unpacked(buffers)])
+        return [*packed(results[1 : 1 + count]), *results[1 + count :]]
+
+    final, stacked = ops.counted_loop(trips, step, packed(parts.initial))
+    return [*unpacked(final), *stacked]
+
+
+def _row_reads(body: P.Body, wrt: Sequence[Tensor]) -> list[Node]:
+    """The nodes that read one slice of a linear capture in each step.
+
+    Their cotangents are stacked and placed after the loop. Adding each to zeros of the whole
+    capture, step by step, would take time quadratic in the number of steps.
+    """
+    captures = set(wrt)
+    return [
+        node
+        for node in body.nodes
+        if node.op is P.Take and node.inputs[0] in captures and node.inputs[1].dims == ()
+    ]
+
+
+def _loop_transpose(node: Node, cts: Tangents, linear: Sequence[bool]) -> Tangents:
+    parts = P.LoopParts(node)
+    body, count, trips = parts.body, len(parts.state), parts.steps.shape[0]
+    captures = list(compress(parts.captures, linear[2 + count :]))
+    if not P.is_counted(parts.go, body):
+        raise NotDifferentiableError("a derivative rule may not pass a tangent to a while loop.")
+    reads = _row_reads(body, captures)
+    others = [each for each in body.nodes if each not in reads]
+    used = {*body.results, *(operand for each in others for operand in each.inputs)}
+    summed = [capture for capture in captures if capture in used]
+    ct_final, ct_stacked = cts[1 : 1 + count], cts[1 + count : 1 + count + len(parts.rows)]
+    ct_history = cts[1 + count + len(parts.rows) :]
+
+    def step(counter: Tensor, *carried: Tensor) -> list[Tensor]:
+        index = trips - 1 - counter
+        state = [tangent_placeholder(each) for each in carried[:count]]
+        env = dict(zip(body.params, [index, *state], strict=True))
+        rows = [tangent_placeholder(read.outputs[0]) for read in reads]
+        env.update(zip((read.outputs[0] for read in reads), rows, strict=True))
+        replay(others, env)
+
+        def at_step(stacked: Tangents) -> list[Tangent]:
+            return [None if ct is None else ops.take(ct, index, 0) for ct in stacked]
+
+        results = [env.get(result, result) for result in body.results[1:]]
+        seeds = [*carried[:count], *at_step(ct_stacked)]
+        wrt = [*state, *summed, *rows]
+        found = transpose(results, seeds, wrt, {index, *wrt, *body.captures})
+        earlier = [*at_step(ct_history), *carried[count:], *[None] * len(rows)]
+        totals = _filled(list(map(add_tangents, found, earlier)), wrt)
+        return [*totals, *(env.get(read.inputs[1], read.inputs[1]) for read in reads)]
+
+    initial = [*_filled(ct_final, parts.initial), *map(zero_tangent, summed)]
+    final, stacked = ops.counted_loop(trips, step, initial)
+    totals: dict[Tensor, Tangent] = dict(zip(summed, final[count:], strict=True))
+    for read, rows, positions in zip(reads, stacked, stacked[len(reads) :], strict=False):
+        source, axis = read.inputs[0], read.attrs["axis"]
+        rows = ops.moveaxis(rows, 0, axis)
+        if read.inputs[1] is body.params[0]:
+            placed = ops.embed_axes(ops.flip(rows, axis), {axis: (0, source.shape[axis], 1)})
+        else:
+            placed = ops.take_add(rows, positions, source.shape[axis], axis)
+        totals[source] = add_tangents(totals.get(source), placed)
+    return [None, None, *final[:count], *(totals.get(capture) for capture in parts.captures)]
+
+
+TRANSPOSE[P.If] = _if_transpose
+TRANSPOSE[P.Loop] = _loop_transpose

@@ -1,0 +1,6 @@
+import pytest
+
+
+@pytest.fixture(params=["cpu"])
+def provider(request):
+    return request.param

@@ -1,0 +1,59 @@
+"""Running models in a plain InferenceSession, with nothing of onnxgrad's runtime."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+
+import onnxgrad as og
+
+DATA = Path(__file__).parent.parent / "data"
+PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": ("CUDAExecutionProvider", {"use_tf32": 0})}
+
+
+def plain_session(model, provider="cpu", optimize=True):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 2
+    options.log_severity_level = 4
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if not optimize:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, [PROVIDERS[provider]])
+
+
+def run_session(session, feeds):
+    """The outputs in order. Feeds that the model does not take are left out."""
+    return session.run(
+        None, {each.name: np.asarray(feeds[each.name]) for each in session.get_inputs()}
+    )
+
+
+def run_model(model, feeds, provider="cpu", optimize=True):
+    return run_session(plain_session(model, provider, optimize), feeds)
+
+
+def export(tensors, inputs=None):
+    """A model of these Tensors that has passed the checker."""
+    model = og.to_onnx({f"result{i}": tensor for i, tensor in enumerate(tensors)}, inputs)
+    onnx.checker.check_model(model, full_check=True)
+    return model
+
+
+def run(tensors, feeds, provider="cpu", optimize=True):
+    """The value of a Tensor, or of each in a list, from the exported model."""
+    listed = [tensors] if isinstance(tensors, og.Tensor) else list(tensors)
+    results = run_model(export(listed), feeds, provider, optimize)
+    return results[0] if isinstance(tensors, og.Tensor) else results
+
+
+def op_types(model):
+    return [node.op_type for node in model.graph.node]
+
+
+def assert_close(actual, expected, tolerance):
+    """Equal shapes, and every entry within `tolerance` of the largest expected one."""
+    actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
+    assert actual.shape == expected.shape
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale, equal_nan=False)
