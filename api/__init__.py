@@ -14,3 +14,6 @@ from .export.write import save as save
 from .gradgen.derivatives import grad as grad
 from .gradgen.derivatives import hvp as hvp
 from .gradgen.derivatives import jvp as jvp
+from .gradgen.laplacian import laplacian as laplacian
+from .gradgen.matrices import hessian as hessian
+from .gradgen.matrices import jacobian as jacobian

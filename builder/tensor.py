@@ -182,5 +182,5 @@ class Tensor:
 
 
 def _gathered(args: Sequence[Any]) -> Any:
-    whole = len(args) == 1 and (isinstance(args[0], Sequence) or getattr(args[0], "ndim", 0))
-    return args[0] if whole else args
+    rank: int = getattr(args[0], "ndim", 0) if args else 0
+    return args[0] if len(args) == 1 and (rank or isinstance(args[0], Sequence)) else args

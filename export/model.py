@@ -119,7 +119,7 @@ def _set_outputs(emitter: Emitter, outputs: Mapping[str, Tensor], prepared: Prep
 
 def _name_leaves(named: list[tuple[Tensor, Value]], outputs: Mapping[str, Value]) -> list[str]:
     for own, value in named:
-        if own.name in outputs and outputs[own.name] is not value:
+        if own.name and own.name in outputs and outputs[own.name] is not value:
             raise Error(
                 f"the output name {own.name!r} is already the name of an input or a weight. "
                 "Choose another name."

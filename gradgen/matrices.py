@@ -1,0 +1,125 @@
+"""Jacobians and Hessians: the linear graph applied to a whole basis at once."""
+
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias, get_args
+
+from ..builder import ops, sizes
+from ..builder.dtypes import DType, tangent_dtype
+from ..builder.errors import Error
+from ..builder.sizes import Dim, Shape, product
+from ..builder.tensor import Tensor
+from .batch import batch
+from .derivatives import Many, differentiating, finished, float_tensors, mirror
+from .linearize import linearize, tangent_placeholder
+from .samples import check_independent, check_samples
+from .transpose import transpose
+
+Mode: TypeAlias = Literal["auto", "forward", "reverse"]
+# What a dynamic size counts as when the two modes are weighed.
+_TYPICAL_SIZE = 100
+
+
+def basis(shape: Shape, batched: bool, dtype: DType, first: Any = 0, count: Any = None) -> Tensor:
+    """Unit tensors of `shape`, stacked. With `batched`, each has its 1 in every sample."""
+    item = shape[batched:]
+    size = product(item)
+    count = size if count is None else count
+    units = ops.astype(ops.iota(count, 0, 2) + first == ops.iota(size, 1, 2), dtype)
+    return ops.broadcast_to(ops.reshape(units, [count, *[1] * batched, *item]), [count, *shape])
+
+
+def _typical(size: Dim) -> Dim:
+    return sizes.substitute([size], dict.fromkeys(sizes.leaves_of([size]), _TYPICAL_SIZE))[0]
+
+
+def _is_forward(mode: Mode, rows: Dim, columns: Dim) -> bool:
+    if mode != "auto":
+        return mode == "forward"
+    # On a tie, a single row is the plain gradient; otherwise forward mode keeps less in memory.
+    return rows != 1 and sizes.at_least(_typical(rows), _typical(columns))
+
+
+def _on_basis(result: Tensor, hole: Tensor, batched: bool, chunk_size: int | None) -> Tensor:
+    """`result`, which is linear in `hole`, for each unit tensor in its place."""
+    size = product(hole.shape[batched:])
+
+    def applied(first: Any, count: Dim) -> Any:
+        units = basis(hole.shape, batched, hole.dtype, first, count)
+        return batch([result], {hole: units}, count)[0]
+
+    if chunk_size is None or sizes.at_least(chunk_size, size):
+        whole: Tensor = applied(0, size)
+        return whole
+    # The last chunk is filled up with zeros, whose results are cut off.
+    width = sizes.maximum(sizes.minimum(size, chunk_size), 1)
+    chunks = sizes.ceildiv(size, chunk_size)
+    _, (stacked,) = ops.counted_loop(chunks, lambda i: [applied(i * chunk_size, width)], ())
+    return ops.narrow(ops.reshape(stacked, [chunks * width, *result.shape]), 0, 0, size)
+
+
+def _jacobian(
+    y: Tensor, x: Tensor, batched: bool, mode: Mode, chunk_size: int | None, is_checked: bool
+) -> Tensor:
+    with differentiating([y], [x]) as order:
+        if batched:
+            check_samples(y, x)
+        shape = y.shape + x.shape[batched:]
+        rows, columns = product(y.shape[batched:]), product(x.shape[batched:])
+        dx = tangent_placeholder(x)
+        (dy,) = linearize([y], {x: dx}, order=order)
+        if dy is not None and batched and not is_checked:
+            check_independent(dy, dx)
+        matrix = None
+        if dy is not None and _is_forward(mode, rows, columns):
+            matrix = ops.moveaxis(_on_basis(dy, dx, batched, chunk_size), 0, -1)
+        elif dy is not None:
+            ct = ops.ones_like(dy) if rows == 1 else tangent_placeholder(y)
+            (matrix,) = transpose([dy], [ct], [dx])
+            if matrix is not None and rows != 1:
+                matrix = ops.moveaxis(_on_basis(matrix, ct, batched, chunk_size), 0, int(batched))
+        matrix = ops.zeros(shape, tangent_dtype(x.dtype)) if matrix is None else matrix
+        return finished(ops.reshape(matrix, shape), x)
+
+
+def for_each_pair(function: Callable[[Tensor, Tensor], Tensor], y: Many, x: Many) -> Any:
+    ys, xs = float_tensors(y, "y"), float_tensors(x, "x")
+    rows = [mirror(x, [function(one_y, one_x) for one_x in xs]) for one_y in ys]
+    return rows[0] if isinstance(y, Tensor) else rows
+
+
+def _check_options(mode: Mode, chunk_size: int | None) -> None:
+    if mode not in get_args(Mode):
+        raise Error(f"there is no mode {mode!r}. Use 'auto', 'forward' or 'reverse'.")
+    if chunk_size is not None and (not isinstance(chunk_size, int) or chunk_size < 1):
+        raise Error(f"chunk_size must be an int of 1 or more, or None, not {chunk_size!r}.")
+
+
+def jacobian(
+    y: Many, x: Many, batched: bool = False, *, mode: Mode = "auto", chunk_size: int | None = None
+) -> Any:
+    """All first derivatives of y in x, in the shape `y.shape + x.shape`.
+
+    With `batched`, axis 0 holds independent samples, and the shape is `y.shape + x.shape[1:]`.
+    `mode` is "forward", "reverse", or "auto" for the one with fewer directions. `chunk_size`
+    bounds the memory by taking that many directions at a time. Lists give a result for each entry.
+    """
+    _check_options(mode, chunk_size)
+    return for_each_pair(lambda y, x: _jacobian(y, x, bool(batched), mode, chunk_size, False), y, x)
+
+
+def hessian(
+    y: Many, x: Many, batched: bool = False, *, mode: Mode = "auto", chunk_size: int | None = None
+) -> Any:
+    """All second derivatives of y in x, in the shape `y.shape + x.shape + x.shape`.
+
+    `batched` drops axis 0 of both `x.shape`. `mode` is that of the outer derivative, by default
+    forward. `chunk_size` and lists work as in `jacobian`; a list gives no mixed blocks.
+    """
+    _check_options(mode, chunk_size)
+    outer: Mode = "forward" if mode == "auto" else mode
+
+    def second(y: Tensor, x: Tensor) -> Tensor:
+        first = _jacobian(y, x, bool(batched), "auto", chunk_size, False)
+        return _jacobian(first, x, bool(batched), outer, chunk_size, True)
+
+    return for_each_pair(second, y, x)
