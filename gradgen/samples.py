@@ -17,7 +17,7 @@ from ..builder.tensor import Tensor
 from ..builder.walk import ancestors
 
 _ADVICE = "Leave batched out, for the full matrix over all samples."
-_MOVES = (P.Reshape, P.Assume, P.Identity, P.Expand, P.Cast, P.Fused)
+_MOVES = (P.Reshape, P.Assume, P.Identity, P.Expand, P.Cast)
 
 
 class _Place(NamedTuple):
@@ -32,11 +32,18 @@ def _divides(a: Dim, b: Dim) -> bool:
     return a != 0 and b % a == 0
 
 
-def _is_counter(index: Tensor) -> bool:
-    """Whether an index is 0, 1, 2, ..., possibly reshaped."""
-    while index.node.op in _MOVES and index.node.op is not P.Fused:
+def _unmoved(index: Tensor) -> Tensor:
+    while index.node.op in _MOVES:
         index = index.node.inputs[0]
+    return index
+
+
+def _is_counter(index: Tensor, count: Dim) -> bool:
+    """Whether an index is 0, 1, ..., count - 1, possibly reshaped."""
+    index = _unmoved(index)
     value = index.value
+    if index.ndim == 0 or sizes.differ(index.size, count):
+        return False
     if value is not None and value.dtype != object:
         return value.reshape(-1).tolist() == list(range(value.size))
     return index.node.op is P.Iota
@@ -131,7 +138,8 @@ class _Tracker:
         if op is P.Take and node.inputs[1].dims == () and self.depth and place.is_pure:
             self.of_one_sample.add(node.outputs[0])
             return None
-        if op in (P.Take, P.TakeAdd, P.TakeAlong, P.TakeAlongAdd) and _is_counter(node.inputs[1]):
+        is_indexed = op in (P.Take, P.TakeAdd, P.TakeAlong, P.TakeAlongAdd)
+        if is_indexed and _is_counter(node.inputs[1], self.count):
             return None
         if place.is_pure and op not in (P.Concat, P.Pad):
             self.refuse(node, "selects or reorders them")
@@ -142,10 +150,10 @@ class _Tracker:
         indexed = int(index.shape[-1]) if node.op is P.GatherND else index.ndim - 1
         if place.axis >= indexed:
             return place.axis + node.outputs[0].ndim - x.ndim
-        while index.node.op in _MOVES and index.node.op is not P.Fused:
-            index = index.node.inputs[0]
+        index = _unmoved(index)
         columns = index.node.inputs if index.node.op is P.Concat else (index,)
-        if node.op is P.GatherND and place.is_pure and not any(map(_is_counter, columns)):
+        keeps_order = any(_is_counter(column, self.count) for column in columns)
+        if node.op is P.GatherND and place.is_pure and not keeps_order:
             self.refuse(node, "selects or reorders them")
         return None
 
