@@ -4,6 +4,7 @@ from ..values import RuntimeShape as RuntimeShape
 from ..values import Sizes as Sizes
 from .contraction import *  # noqa: F403
 from .control import *  # noqa: F403
+from .custom import *  # noqa: F403
 from .elementwise import *  # noqa: F403
 from .foreign import *  # noqa: F403
 from .indexing import *  # noqa: F403
