@@ -6,3 +6,6 @@ CONSTANT_PREFIX = "onnxgrad.const/"
 # Node metadata: the order of the derivative that a node belongs to, and its forward node.
 ORDER_KEY = "onnxgrad.order"
 FORWARD_KEY = "onnxgrad.forward"
+
+# Converters write these for sizes that have no name, so two of them need not be equal.
+NOT_SIZE_NAMES = frozenset({"", "?", "None", "none", "null", "-1", "*", "unknown"})

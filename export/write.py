@@ -1,14 +1,35 @@
-"""Writing a model to a file."""
+"""Writing a model to a file. Weights go from where they lie straight to the disk."""
 
+import itertools
 import os
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import BinaryIO
 
+from google.protobuf.message import EncodeError
+from onnx import ModelProto, TensorProto
+
+from ..builder import wire
+from ..builder.dtypes import to_onnx_type
 from ..builder.errors import ModelError
+from ..builder.external import FileStorage
+from ..builder.reading import PROTOBUF_LIMIT
+from ..builder.storage import Storage
 from ..builder.tensor import Tensor
-from .model import to_onnx
+from .atomic import replacing, writable_path
+from .grouping import group_derivatives
+from .model import assemble
 from .rewriter import Target
+
+# Smaller tensors stay in the model, where shape inference can read them.
+_LEAST_EXTERNAL = 1024
+# ONNX Runtime maps a tensor into memory if it starts on a boundary that suits every system.
+_ALIGNMENT, _LEAST_ALIGNED = 2**16, 2**20
+# Room for the name, shape and location of one initializer.
+_OVERHEAD = 1024
+
+# The encoded start of an initializer, and the numbers that follow it.
+_Entry = tuple[bytes, Storage | None]
 
 
 def save(
@@ -17,13 +38,113 @@ def save(
     inputs: Sequence[Tensor | str] | None = None,
     *,
     target: Target = "portable",
+    group: bool = False,
+    external_data: bool | None = None,
 ) -> None:
-    """Write the model that `to_onnx` gives to `path`. A failure leaves an existing file whole."""
-    data = to_onnx(outputs, inputs, target=target).SerializeToString()
+    """Write the model that `to_onnx` gives to `path`. A failure leaves existing files whole.
+
+    With `external_data` the weights go to `<path>.data`. By default they do if they pass 2 GB or
+    were loaded from external data.
+    """
+    writable_path(path)
+    write_model(*assemble(outputs, inputs, target), path, group=group, external_data=external_data)
+
+
+def write_model(
+    model: ModelProto,
+    initializers: Mapping[str, Storage],
+    path: str | os.PathLike[str],
+    *,
+    group: bool = False,
+    external_data: bool | None = None,
+) -> list[Path]:
+    """Write a model that has no initializers of its own, with these. Returns the files."""
+    if group:
+        group_derivatives(model)
+    target = writable_path(path)
+    sources = {s.file for s in initializers.values() if isinstance(s, FileStorage)}
+    place = target.parent.resolve() / target.name
+    # Data files that are read by a model which this write does not replace.
+    in_use = {source.path for source in sources if source.model != place}
+    if place in in_use:
+        raise ModelError(f"{str(target)!r} holds the weights of the model. Choose another path.")
     try:
-        with tempfile.TemporaryDirectory(dir=Path(path).parent) as folder:
-            draft = Path(folder, "draft")
-            draft.write_bytes(data)
-            draft.replace(path)
-    except OSError as error:
-        raise ModelError(f"cannot write {os.fspath(path)!r}: {error.strerror}.") from None
+        skeleton = memoryview(model.SerializeToString())
+    except EncodeError:
+        raise ModelError(
+            "the graph passes 2 GB without its weights, the most ONNX holds."
+        ) from None
+    size = len(skeleton) + sum(storage.nbytes + _OVERHEAD for storage in initializers.values())
+    if external_data is None:
+        external_data = bool(sources) or size > PROTOBUF_LIMIT
+    moved = {
+        name
+        for name, storage in initializers.items()
+        if external_data and storage.has_raw_form and storage.nbytes >= _LEAST_EXTERNAL
+    }
+    if size - sum(initializers[name].nbytes for name in moved) > PROTOBUF_LIMIT:
+        raise ModelError("the model passes 2 GB, which one file cannot hold. Allow external data.")
+    if not moved:
+        with replacing(path) as (file,):
+            _write(file, skeleton, list(itertools.starmap(_inline, initializers.items())))
+        return [target]
+    data_path = _data_path(place, in_use)
+    with replacing(data_path, path) as (data, file):
+        entries = [
+            _external(name, storage, data, data_path) if name in moved else _inline(name, storage)
+            for name, storage in initializers.items()
+        ]
+        _write(file, skeleton, entries)
+    return [target, target.with_name(data_path.name)]
+
+
+def _data_path(model: Path, in_use: set[Path]) -> Path:
+    path, attempt = model.with_name(f"{model.name}.data"), 0
+    while path.resolve() in in_use:
+        attempt += 1
+        path = model.with_name(f"{model.name}.{attempt}.data")
+    return path
+
+
+def _declaration(name: str, storage: Storage) -> TensorProto:
+    return TensorProto(dims=storage.shape, data_type=to_onnx_type(storage.dtype), name=name)
+
+
+def _entry(start: bytes, storage: Storage | None = None) -> _Entry:
+    length = len(start) + (storage.nbytes if storage else 0)
+    return wire.header(wire.INITIALIZER, length) + start, storage
+
+
+def _inline(name: str, storage: Storage) -> _Entry:
+    proto = _declaration(name, storage)
+    if not storage.has_raw_form:
+        proto.string_data.extend(storage.proto().string_data)
+        return _entry(proto.SerializeToString())
+    return _entry(proto.SerializeToString() + wire.header(wire.RAW_DATA, storage.nbytes), storage)
+
+
+def _external(name: str, storage: Storage, data: BinaryIO, path: Path) -> _Entry:
+    data.write(bytes(-data.tell() % (_ALIGNMENT if storage.nbytes >= _LEAST_ALIGNED else 64)))
+    proto = _declaration(name, storage)
+    proto.data_location = TensorProto.EXTERNAL
+    where = {"location": path.name, "offset": data.tell(), "length": storage.nbytes}
+    for key, value in where.items():
+        proto.external_data.add(key=key, value=str(value))
+    data.writelines(storage.chunks())
+    return _entry(proto.SerializeToString())
+
+
+def _write(file: BinaryIO, skeleton: memoryview, entries: Sequence[_Entry]) -> None:
+    """Splice the initializers in where protobuf would put them."""
+    fields = wire.delimited_fields(skeleton)
+    _, start, content, end = next(field for field in fields if field[0] == wire.GRAPH)
+    graph_fields = wire.delimited_fields(skeleton[content:end])
+    cut = content + next(at for number, at, _, _ in graph_fields if number > wire.INITIALIZER)
+    added = sum(len(head) + (storage.nbytes if storage else 0) for head, storage in entries)
+    graph_header = wire.header(wire.GRAPH, end - content + added)
+    file.writelines([skeleton[:start], graph_header, skeleton[content:cut]])
+    for head, storage in entries:
+        file.write(head)
+        if storage:
+            file.writelines(storage.chunks())
+    file.write(skeleton[cut:])

@@ -1,36 +1,25 @@
 """Loading a model as a Graph."""
 
-import os
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 import onnx
-import onnx.inliner
+from google.protobuf.message import DecodeError
 from onnx import ModelProto, TypeProto
 
 from .. import primitives as P
-from ..conventions import CONSTANT_PREFIX
+from ..conventions import CONSTANT_PREFIX, NOT_SIZE_NAMES
 from ..dtypes import CONTAINER, from_onnx_type
 from ..errors import ModelError
 from ..graph import Graph
 from ..node import bulk_allocation
-from ..storage import ProtoStorage
+from ..reading import Source, read
+from ..storage import Storage
+from ..structure import inline_functions, settle
 from ..tensor import UnknownShape
 from .nodes import Namespace
 
 OLDEST_OPSET = 7
-# Converters write these for sizes that have no name, so two of them need not be equal.
-_NOT_NAMES = frozenset({"", "?", "None", "none", "null", "-1", "*", "unknown"})
-
-
-def _read(source: str | os.PathLike[str] | bytes | ModelProto) -> ModelProto:
-    if isinstance(source, ModelProto):
-        model = ModelProto()
-        model.CopyFrom(source)
-        return model
-    if isinstance(source, bytes):
-        return ModelProto.FromString(source)
-    return onnx.load(Path(source))
 
 
 def _declared_dims(declared: TypeProto) -> list[int | str | None] | None:
@@ -40,7 +29,7 @@ def _declared_dims(declared: TypeProto) -> list[int | str | None] | None:
         dim.dim_value
         if dim.HasField("dim_value") and dim.dim_value >= 0
         else None
-        if dim.dim_param in _NOT_NAMES
+        if dim.dim_param in NOT_SIZE_NAMES or not isinstance(dim.dim_param, str)
         else dim.dim_param
         for dim in declared.tensor_type.shape.dim
     ]
@@ -48,6 +37,10 @@ def _declared_dims(declared: TypeProto) -> list[int | str | None] | None:
 
 def _opsets(model: ModelProto) -> dict[str, int]:
     opsets = {"" if o.domain == "ai.onnx" else o.domain: o.version for o in model.opset_import}
+    if not opsets:
+        raise ModelError(
+            "the model names no opset, so it is truncated or damaged. Export or download it again."
+        )
     version, newest = opsets.setdefault("", P.BASE_OPSET), onnx.defs.onnx_opset_version()
     if version < OLDEST_OPSET:
         raise ModelError(
@@ -59,22 +52,37 @@ def _opsets(model: ModelProto) -> dict[str, int]:
             f"the model has opset {version}, and the installed onnx package knows up to {newest}. "
             "Upgrade onnx, or export the model at a lower opset."
         )
+    if not all(isinstance(domain, str) and 0 < each < 2**31 for domain, each in opsets.items()):
+        raise ModelError(f"the model's opsets, {opsets}, are damaged. Export it again.")
     return opsets
 
 
-def load(source: str | os.PathLike[str] | bytes | ModelProto) -> Graph:
-    """The Graph of a model of opset 7 or later, given as a path, bytes or a ModelProto."""
-    model = _read(source)
-    if model.functions:
-        model = onnx.inliner.inline_local_functions(model)
+def load(source: Source) -> Graph:
+    """The Graph of a model of opset 7 or later, given as a path, bytes or a ModelProto.
+
+    External data stays in its files, which must not change while the Graph is in use.
+    """
     with bulk_allocation():
-        return _build(model)
+        try:
+            model, weights, folder = read(source)
+            _opsets(model)
+            if model.functions:
+                model = inline_functions(model)
+        except (DecodeError, UnicodeError) as error:
+            raise ModelError(
+                f"the model is damaged or nested too deeply ({error}). Export it again."
+            ) from None
+        settle(model.graph, folder)
+        return _build(model, weights)
 
 
-def _build(model: ModelProto) -> Graph:
+def _build(model: ModelProto, stored: Mapping[str, Storage]) -> Graph:
     graph, proto = Graph(), model.graph
-    graph._metadata.update((entry.key, entry.value) for entry in model.metadata_props)
-    stored = {initializer.name for initializer in proto.initializer}
+    graph._metadata.update(
+        (entry.key, entry.value)
+        for entry in model.metadata_props
+        if isinstance(entry.key, str) and isinstance(entry.value, str)
+    )
     for info in proto.input:
         if info.name in stored:
             continue
@@ -84,11 +92,11 @@ def _build(model: ModelProto) -> Graph:
         else:
             graph._add_input(info.name, CONTAINER, info.type)
     values: dict[str, Any] = graph._values
-    for initializer in proto.initializer:
-        if initializer.name.startswith(CONSTANT_PREFIX):
-            values[initializer.name] = P.Constant(storage=ProtoStorage(initializer))
+    for name, storage in stored.items():
+        if name.startswith(CONSTANT_PREFIX):
+            values[name] = P.Constant(storage=storage)
         else:
-            graph._add_weight(initializer.name, ProtoStorage(initializer))
+            graph._add_weight(name, storage)
     hints = {info.name: info.type for info in (*proto.value_info, *proto.output)}
     namespace = Namespace(values, _opsets(model), hints)
     namespace.add_nodes(proto.node)

@@ -1,0 +1,265 @@
+"""The commands that add derivatives to a model."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from ..builder.errors import Error
+from ..builder.graph import Graph
+from ..builder.tensor import Tensor
+from ..export.atomic import writable_path
+from ..export.model import assemble
+from ..export.write import write_model
+from ..gradgen import derivatives, matrices
+from ..gradgen.laplacian import laplacian as hessian_trace
+from ..gradgen.linearize import active_nodes
+from .options import (
+    Model,
+    Of,
+    Output,
+    StraightThrough,
+    Target,
+    TargetName,
+    Wrt,
+    read_graph,
+    require_order,
+)
+from .selection import Named, chosen_outputs, chosen_sources, listing
+from .terminal import byte_count, progress, say, table, type_of, warn
+
+
+class ModeName(StrEnum):
+    auto = "auto"
+    forward = "forward"
+    reverse = "reverse"
+
+
+Prefix = Annotated[
+    str,
+    Option("--prefix", metavar="TEXT", help="Put this before each new input's and output's name."),
+]
+Group = Annotated[
+    bool, Option("--group", help="Group each forward node's derivative into one function.")
+]
+Batched = Annotated[bool, Option("--batched", help="Axis 0 holds independent samples.")]
+ChunkSize = Annotated[
+    int | None,
+    Option("--chunk-size", metavar="N", min=1, help="Directions at a time, to bound memory."),
+]
+
+_MOST_LISTED = 12
+
+
+def warn_of_zeros(ys: Named, xs: Named) -> None:
+    outputs = list(ys.values())
+    # One walk rules out most; a source that a node on the path reads may still not get through.
+    nodes, _ = active_nodes(outputs, xs.values())
+    read = {operand for node in nodes for operand in node.inputs}.union(outputs)
+    idle = [name for name, x in xs.items() if x not in read]
+    if len(xs) <= _MOST_LISTED:
+        idle = [n for n, x in xs.items() if not any(derivatives.depends_on(y, x) for y in outputs)]
+    if idle:
+        warn(f"{listing(list(ys))} does not depend on {listing(idle)}: that derivative is zero.")
+
+
+class Request:
+    """A model, the values that --of and --wrt chose, and what is added to it."""
+
+    def __init__(self, graph: Graph, of: list[str] | None, wrt: list[str] | None, prefix: str):
+        self.graph, self._prefix = graph, prefix
+        self.named_ys, self.named_xs = chosen_outputs(graph, of), chosen_sources(graph, wrt)
+        self.ys, self.xs = list(self.named_ys.values()), list(self.named_xs.values())
+        self.new_inputs: dict[str, Tensor] = {}
+        self.new_outputs: dict[str, Tensor] = {}
+
+    def _free(self, name: str) -> str:
+        name = self._prefix + name
+        if name in self.graph or name in self.new_outputs:
+            raise Error(
+                f"the model already has a value named {name!r}. Give the new names a prefix, as in "
+                "--prefix new_, or start from the original model."
+            )
+        return name
+
+    def add_inputs(self, kind: str, likes: Named) -> list[Tensor]:
+        names = [self._free(f"{kind}_{name}") for name in likes]
+        made = list(map(self.graph.input_like, names, likes.values()))
+        self.new_inputs.update(zip(names, made, strict=True))
+        return made
+
+    def add_outputs(self, kind: str, likes: Named, results: list[Tensor]) -> None:
+        for name, result in zip(likes, results, strict=True):
+            self.new_outputs[self._free(f"{kind}_{name}")] = result
+
+    def add_matrices(self, kind: str, matrix: Callable[[Tensor, Tensor], Tensor]) -> None:
+        if len(self.ys) > 1:
+            raise Error(f"{kind} takes one --of, not {listing(list(self.named_ys))}. Choose one.")
+        self.add_outputs(kind, self.named_xs, [matrix(self.ys[0], x) for x in self.xs])
+
+    def order_so_far(self, x: str) -> int:
+        """The order of --of, if it is a gradient in `x` that this command has written before."""
+        found = re.fullmatch(rf"grad(\d\d?)?_{re.escape(x)}", next(iter(self.named_ys)))
+        return int(found[1] or 1) if found and len(self.ys) == 1 and not self._prefix else 0
+
+
+@contextmanager
+def _extending(
+    model: Path,
+    output: Path,
+    of: list[str] | None,
+    wrt: list[str] | None,
+    target: TargetName,
+    straight_through: bool,
+    prefix: str,
+    group: bool,
+) -> Iterator[Request]:
+    writable_path(output)
+    request = Request(read_graph(model, straight_through), of, wrt, prefix)
+    with progress("Differentiating"):
+        yield request
+    warn_of_zeros(request.named_ys, request.named_xs)
+    graph = request.graph
+    outputs = {**graph.outputs, **request.new_outputs}
+    with progress("Simplifying"):
+        proto, initializers = assemble(outputs, list(graph.inputs.values()), target.value)
+    nodes = len(proto.graph.node)
+    with progress(f"Writing {output}"):
+        files = write_model(proto, initializers, output, group=group)
+    sizes = " and ".join(f"{path} ({byte_count(path.stat().st_size)})" for path in files)
+    say(f"Wrote {sizes}, with {nodes} nodes.")
+    for title, added in (("New inputs", request.new_inputs), ("New outputs", request.new_outputs)):
+        rows = [(name, type_of(tensor)) for name, tensor in list(added.items())[:_MOST_LISTED]]
+        if len(added) > len(rows):
+            rows.append((f"and {len(added) - len(rows)} more", ""))
+        if rows:
+            table(title, rows)
+
+
+def grad(
+    model: Model,
+    output: Output,
+    of: Of = None,
+    wrt: Wrt = None,
+    cotangent: Annotated[
+        bool, Option("--cotangent", help="Weight Y by a new input cotangent_Y, not by ones.")
+    ] = False,
+    order: Annotated[
+        int, Option("--order", metavar="N", help="Also add grad2_X and so on, up to this order.")
+    ] = 1,
+    target: Target = TargetName.portable,
+    straight_through: StraightThrough = False,
+    prefix: Prefix = "",
+    group: Group = False,
+) -> None:
+    """Add grad_X, the gradient of the sum of Y.
+
+    grad2_X is the gradient of the sum of grad_X with respect to the same X, and so on.
+    """
+    require_order(order)
+    with _extending(model, output, of, wrt, target, straight_through, prefix, group) as request:
+        seeds = request.add_inputs("cotangent", request.named_ys) if cotangent else None
+        gradients = derivatives.grad(request.ys, request.xs, seeds)
+        for level in range(1, order + 1):
+            if level > 1:
+                pairs = zip(gradients, request.xs, strict=True)
+                gradients = [derivatives.grad(y, x) for y, x in pairs]
+            for (name, x), gradient in zip(request.named_xs.items(), gradients, strict=True):
+                total = level + request.order_so_far(name)
+                request.add_outputs(f"grad{total}" if total > 1 else "grad", {name: x}, [gradient])
+
+
+def jvp(
+    model: Model,
+    output: Output,
+    of: Of = None,
+    wrt: Wrt = None,
+    target: Target = TargetName.portable,
+    straight_through: StraightThrough = False,
+    prefix: Prefix = "",
+    group: Group = False,
+) -> None:
+    """Add jvp_Y, the change in Y along new inputs tangent_X."""
+    with _extending(model, output, of, wrt, target, straight_through, prefix, group) as request:
+        tangents = request.add_inputs("tangent", request.named_xs)
+        results = derivatives.jvp(request.ys, request.xs, tangents)
+        request.add_outputs("jvp", request.named_ys, results)
+
+
+def hvp(
+    model: Model,
+    output: Output,
+    of: Of = None,
+    wrt: Wrt = None,
+    target: Target = TargetName.portable,
+    straight_through: StraightThrough = False,
+    prefix: Prefix = "",
+    group: Group = False,
+) -> None:
+    """Add hvp_X, the Hessian times new inputs tangent_X."""
+    with _extending(model, output, of, wrt, target, straight_through, prefix, group) as request:
+        tangents = request.add_inputs("tangent", request.named_xs)
+        results = derivatives.hvp(request.ys, request.xs, tangents)
+        request.add_outputs("hvp", request.named_xs, results)
+
+
+def jacobian(
+    model: Model,
+    output: Output,
+    of: Of = None,
+    wrt: Wrt = None,
+    batched: Batched = False,
+    mode: Annotated[
+        ModeName, Option("--mode", help="By default the sizes decide.")
+    ] = ModeName.auto,
+    chunk_size: ChunkSize = None,
+    target: Target = TargetName.portable,
+    straight_through: StraightThrough = False,
+    prefix: Prefix = "",
+    group: Group = False,
+) -> None:
+    """Add jacobian_X, of shape Y + X."""
+    with _extending(model, output, of, wrt, target, straight_through, prefix, group) as request:
+        request.add_matrices(
+            "jacobian",
+            lambda y, x: matrices.jacobian(y, x, batched, mode=mode.value, chunk_size=chunk_size),
+        )
+
+
+def hessian(
+    model: Model,
+    output: Output,
+    of: Of = None,
+    wrt: Wrt = None,
+    batched: Batched = False,
+    chunk_size: ChunkSize = None,
+    target: Target = TargetName.portable,
+    straight_through: StraightThrough = False,
+    prefix: Prefix = "",
+    group: Group = False,
+) -> None:
+    """Add hessian_X, of shape Y + X + X."""
+    with _extending(model, output, of, wrt, target, straight_through, prefix, group) as request:
+        request.add_matrices(
+            "hessian", lambda y, x: matrices.hessian(y, x, batched, chunk_size=chunk_size)
+        )
+
+
+def laplacian(
+    model: Model,
+    output: Output,
+    of: Of = None,
+    wrt: Wrt = None,
+    batched: Batched = False,
+    target: Target = TargetName.portable,
+    straight_through: StraightThrough = False,
+    prefix: Prefix = "",
+    group: Group = False,
+) -> None:
+    """Add laplacian_X, the trace of the Hessian, of shape Y."""
+    with _extending(model, output, of, wrt, target, straight_through, prefix, group) as request:
+        request.add_matrices("laplacian", lambda y, x: hessian_trace(y, x, batched))

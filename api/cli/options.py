@@ -1,0 +1,56 @@
+"""Arguments and options that several commands share."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from ..builder.errors import Error
+from ..builder.graph import Graph
+from ..builder.importer.load import load
+from ..builder.limits import MAX_ORDER
+from .terminal import progress
+
+
+class TargetName(StrEnum):
+    portable = "portable"
+    cpu = "cpu"
+    cuda = "cuda"
+
+
+class ProviderName(StrEnum):
+    auto = "auto"
+    cpu = "cpu"
+    cuda = "cuda"
+
+
+Model = Annotated[Path, Argument(metavar="MODEL", help="An ONNX file.", show_default=False)]
+Output = Annotated[Path, Option("--output", "-o", metavar="OUT", help="The file to write.")]
+Of = Annotated[
+    list[str] | None,
+    Option("--of", metavar="Y", help="The value to differentiate. Default: the only float output."),
+]
+Wrt = Annotated[
+    list[str] | None,
+    Option(
+        "--wrt",
+        metavar="X",
+        help="An input, weight or intermediate value, or a glob. Repeats. Default: float inputs.",
+    ),
+]
+Target = Annotated[TargetName, Option("--target", help="Where the file is meant to run.")]
+Provider = Annotated[ProviderName, Option("--provider", help="Where to run the model.")]
+StraightThrough = Annotated[
+    bool, Option("--straight-through", help="Pass derivatives through quantised activations.")
+]
+
+
+def require_order(order: int) -> None:
+    if not 1 <= order <= MAX_ORDER:
+        raise Error(f"--order {order} is outside the limits. Choose one from 1 to {MAX_ORDER}.")
+
+
+def read_graph(model: Path, straight_through: bool = False) -> Graph:
+    with progress(f"Reading {model}"):
+        return load(model, straight_through=True) if straight_through else load(model)

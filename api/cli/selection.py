@@ -1,0 +1,85 @@
+"""From the names and globs on the command line to Tensors."""
+
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+
+from ..builder.conventions import CONSTANT_PREFIX
+from ..builder.dtypes import is_float
+from ..builder.errors import DTypeError, Error, UnknownNameError, suggestion
+from ..builder.graph import Graph
+from ..builder.tensor import Tensor
+
+Named = Mapping[str, Tensor]
+
+
+def floats(tensors: Named) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in tensors.items() if is_float(tensor.dtype)}
+
+
+def all_values(graph: Graph) -> dict[str, Tensor]:
+    return {name: graph[name] for name in graph if not name.startswith(CONSTANT_PREFIX)}
+
+
+def listing(names: Sequence[str], most: int = 6) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + more
+
+
+def select(patterns: Sequence[str], option: str, *pools: Named) -> dict[str, Tensor]:
+    """The float Tensors that names or globs choose. A glob takes the first pool that it matches."""
+    known = {name: tensor for pool in pools for name, tensor in pool.items()}
+    chosen: dict[str, Tensor] = {}
+    for pattern in patterns:
+        # A name may itself hold a bracket or a star.
+        matches = [{pattern: known[pattern]}] if pattern in known else []
+        matches = matches or [
+            {n: t for n, t in p.items() if fnmatchcase(n, pattern)} for p in pools
+        ]
+        if not any(matches):
+            raise UnknownNameError(
+                f"{option} {pattern!r} matches no name in the model. {suggestion(pattern, known)} "
+                "`onnxgrad inspect` lists the names."
+            )
+        found = next(filter(None, map(floats, matches)), None)
+        if found is None:
+            name, tensor = next(iter(next(filter(None, matches)).items()))
+            others = listing([each for pool in pools[:1] for each in floats(pool)])
+            raise DTypeError(
+                f"{option} {name!r} is {tensor.dtype}, and only float values have derivatives. "
+                + (f"Choose one, such as {others}." if others else "Choose a float value.")
+            )
+        chosen.update(found)
+    return chosen
+
+
+def chosen_outputs(graph: Graph, patterns: Sequence[str] | None) -> dict[str, Tensor]:
+    """What --of names: by default the only float output."""
+    if patterns:
+        return select(patterns, "--of", graph.outputs, all_values(graph))
+    outputs = floats(graph.outputs)
+    if len(outputs) > 1:
+        raise Error(
+            f"the model has {len(outputs)} float outputs: {listing(list(outputs))}. "
+            "Choose one with --of."
+        )
+    if not outputs:
+        raise Error(
+            "the model has no float output. Choose an intermediate value with --of; "
+            "`onnxgrad inspect --values` lists them."
+        )
+    return outputs
+
+
+def chosen_sources(graph: Graph, patterns: Sequence[str] | None) -> dict[str, Tensor]:
+    """What --wrt names: by default all float inputs."""
+    if patterns:
+        return select(patterns, "--wrt", {**graph.inputs, **graph.weights}, all_values(graph))
+    inputs = floats(graph.inputs)
+    if not inputs:
+        weights = listing(list(floats(graph.weights)), 3)
+        raise Error(
+            "the model has no float input. Choose weights or an intermediate value with --wrt"
+            + (f", such as {weights}" if weights else "")
+            + ". `onnxgrad inspect` lists the names."
+        )
+    return inputs
