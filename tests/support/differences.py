@@ -1,11 +1,13 @@
 """Derivatives of an ONNX model against finite differences of that model on ONNX Runtime."""
 
+from typing import NamedTuple
+
 import numpy as np
 import onnx
 from onnx import helper
 
 import onnxgrad as og
-from support.running import assert_close, export, plain_session, run_model, run_session
+from support.running import assert_close, export, plain_session
 
 STEPS = {4: [3e-2, 1e-2, 3e-3, 1e-3, 3e-4], 8: [1e-3, 1e-4, 1e-5, 1e-6]}
 # Of finite differences, and between two exact routes, as a share of the largest entry.
@@ -39,67 +41,162 @@ def node_model(op_type, inputs, outputs=1, opset=18, domain="", dynamic=False, f
     return helper.make_model(graph, opset_imports=opsets, ir_version=10), feeds
 
 
-def _differences(session, feeds, directions, step):
-    def at(multiple):
-        moved = {
-            name: (feeds[name] + multiple * step * direction).astype(direction.dtype)
-            for name, direction in directions.items()
-        }
-        return [np.asarray(y, np.float64) for y in run_session(session, {**feeds, **moved})]
-
-    points = zip(at(1), at(-1), at(2), at(-2), strict=True)
-    return [(8 * (a - b) - (c - d)) / (12 * step) for a, b, c, d in points]
+def is_float(value):
+    return isinstance(value, np.ndarray) and value.dtype.name.startswith(("float", "bfloat"))
 
 
-def verify(model, feeds, order=3, wrt=None, provider="cpu", seed=0):
-    """Check orders 1 to `order` in float32 or float64, each exported and loaded again.
+def is_random(model):
+    """Whether a node has a seed. Only the first run of a session then repeats."""
+    return any(a.name == "seed" for node in model.graph.node for a in node.attribute)
 
-    At each order the forward values must match the loaded model's, forward mode must match finite
-    differences element by element, and reverse mode must be its transpose.
-    """
-    rng, feeds = np.random.default_rng(seed), dict(feeds)
-    wrt = wrt or [name for name, array in feeds.items() if array.dtype.kind == "f"]
-    width = min(feeds[name].dtype.itemsize for name in wrt)
-    loose, tight = TOLERANCES[width]
+
+def runner(model, provider="cpu"):
+    """A function from feeds to the model's outputs. Feeds that it does not take are left out."""
+    shared = None if is_random(model) else plain_session(model, provider)
+
+    def run(feeds):
+        session = shared or plain_session(model, provider)
+        return session.run(None, {each.name: feeds[each.name] for each in session.get_inputs()})
+
+    return run
+
+
+class Level(NamedTuple):
+    """One model's float outputs, and their derivatives in both modes along random directions."""
+
+    run: object
+    values: list
+    forward: list
+    directions: dict
+    pushed: list
+    seeds: list
+    pulled: list
+
+
+def levels(model, feeds, order, wrt, provider="cpu", seed=0):
+    """A Level for the model, then for its exported gradient, and so on."""
+    rng = np.random.default_rng(seed)
+    feeds = {k: v if v is None or isinstance(v, list) else np.asarray(v) for k, v in feeds.items()}
 
     def random_like(array):
-        return np.asarray(rng.standard_normal(array.shape), array.dtype)
+        return np.asarray(
+            np.where(np.isfinite(array), rng.standard_normal(array.shape), 0), array.dtype
+        )
 
     for level in range(1, order + 1):
-        session = plain_session(model, provider)
-        values = run_session(session, feeds)
-        floats = [i for i, value in enumerate(values) if value.dtype.kind == "f"]
+        run_all = runner(model, provider)
+        everything = run_all(feeds)
+        floats = [i for i, value in enumerate(everything) if is_float(value)]
+        values = [everything[i] for i in floats]
         g = og.load(model)
-        outputs, xs = list(g.outputs.values()), [g[name] for name in wrt]
-        ys = [outputs[i] for i in floats]
+        xs, ys = [g[name] for name in wrt], [g[model.graph.output[i].name] for i in floats]
         directions = {name: random_like(feeds[name]) for name in wrt}
-        seeds = [random_like(values[i]) for i in floats]
+        seeds = [random_like(value) for value in values]
         tangents = [g.input_like(f"tangent{level}_{x.name}", x) for x in xs]
         cotangents = [g.input_like(f"seed{level}_{i}", y) for i, y in enumerate(ys)]
         feeds.update({t.name: directions[x.name] for t, x in zip(tangents, xs, strict=True)})
         feeds.update({ct.name: array for ct, array in zip(cotangents, seeds, strict=True)})
 
-        both = export([*ys, *og.jvp(ys, xs, tangents), *og.grad(ys, xs, cotangents)])
-        results = run_model(both, feeds, provider)
-        forward, pushed = results[: len(ys)], results[len(ys) : 2 * len(ys)]
-        ladder = [_differences(session, feeds, directions, step) for step in STEPS[width]]
-        for i, value, tangent in zip(floats, forward, pushed, strict=True):
-            assert_close(value, values[i], tight)
-            # Each element may pick its step: a kink spoils the long ones, rounding the short ones.
-            errors = np.fmin.reduce([np.abs(tangent - rung[i]) for rung in ladder])
-            rounding = np.finfo(value.dtype).eps * np.abs(value).max(initial=0) / STEPS[width][0]
-            allowed = loose * np.abs(tangent).max(initial=0) + 4 * rounding
-            assert errors.max(initial=0) <= allowed, f"order {level}, output {i}: {errors.max()}"
-        left = [np.float64(a) * b for a, b in zip(seeds, pushed, strict=True)]
-        right = [
-            np.float64(a) * b
-            for a, b in zip(directions.values(), results[2 * len(ys) :], strict=True)
-        ]
-        scale = np.sqrt(sum(np.sum(each**2) for each in left + right))
-        gap = sum(map(np.sum, left)) - sum(map(np.sum, right))
-        assert abs(gap) <= 10 * tight * scale, f"order {level}: the two modes differ by {gap}"
+        def run(moved, run_all=run_all, floats=floats):
+            outputs = run_all({**feeds, **moved})
+            return [np.asarray(outputs[i], np.float64) for i in floats]
 
-        # A linear operator has no second derivative; sin makes the next order mean something.
-        scales = [1 / max(float(np.abs(values[i]).max(initial=0)), 1) for i in floats]
-        bent = [og.sin(y * scale) for y, scale in zip(ys, scales, strict=True)]
-        model = export(og.grad(bent, xs, cotangents))
+        both = export([*ys, *og.jvp(ys, xs, tangents), *og.grad(ys, xs, cotangents)])
+        results, n = runner(both, provider)(feeds), len(ys)
+        yield Level(
+            run, values, results[:n], directions, results[n : 2 * n], seeds, results[2 * n :]
+        )
+        if level < order:
+            model = export(
+                og.grad(list(map(_bent, ys, values)), xs, cotangents), list(g.inputs.values())
+            )
+
+
+def _largest(array):
+    return float(np.abs(array[np.isfinite(array)]).max(initial=0))
+
+
+def _bent(y, value):
+    """A linear operator has no second derivative; sin makes the next order mean something."""
+    y = y if np.isfinite(value).all() else og.where(og.isfinite(y), y, 0)
+    return og.sin(y * (0.9 / max(_largest(value), 1)) + 0.3)
+
+
+def _estimates(level, feeds, step):
+    """For each output, the central difference, and the one from either side of a kink."""
+
+    def at(multiple):
+        return level.run(
+            {
+                name: np.asarray(feeds[name] + multiple * step * direction, direction.dtype)
+                for name, direction in level.directions.items()
+            }
+        )
+
+    for y, a, b, c, d in zip(level.values, at(1), at(-1), at(2), at(-2), strict=True):
+        y = np.float64(y)
+        central = (8 * (a - b) - (c - d)) / (12 * step)
+        yield central, (4 * a - c - 3 * y) / (2 * step), (3 * y + d - 4 * b) / (2 * step)
+
+
+def _check_forward_mode(level, feeds, width, label, one_sided):
+    allowed = [
+        TOLERANCES[width][0] * _largest(tangent)
+        + 4 * np.finfo(value.dtype).eps * _largest(value) / STEPS[width][0]
+        for value, tangent in zip(level.values, level.pushed, strict=True)
+    ]
+    errors = [np.where(np.isfinite(value), np.inf, 0) for value in level.values]
+    # Each element may pick its step: a kink spoils the long ones, rounding the short ones.
+    for step in STEPS[width]:
+        for i, estimates in enumerate(_estimates(level, feeds, step)):
+            assert level.pushed[i].shape == errors[i].shape, f"{label}, output {i}: wrong shape"
+            for estimate in estimates[: 3 if one_sided else 1]:
+                errors[i] = np.fmin(errors[i], np.abs(level.pushed[i] - estimate))
+        excess = [
+            (e.max(initial=0), a, i) for i, (e, a) in enumerate(zip(errors, allowed, strict=True))
+        ]
+        excess = [each for each in excess if each[0] > each[1]]
+        if not excess:
+            return
+    error, bound, output = excess[0]
+    raise AssertionError(f"{label}, output {output}: off by {error:.3g}, allowed {bound:.3g}")
+
+
+def _check_transpose(level, tolerance, label):
+    for direction, pulled in zip(level.directions.values(), level.pulled, strict=True):
+        assert (pulled.shape, pulled.dtype) == (direction.shape, direction.dtype), label
+    left = [
+        np.where(a == 0, 0, np.float64(a) * b)
+        for a, b in zip(level.seeds, level.pushed, strict=True)
+    ]
+    right = [
+        np.float64(a) * b for a, b in zip(level.directions.values(), level.pulled, strict=True)
+    ]
+    scale = np.sqrt(sum(np.sum(each**2) for each in left + right))
+    gap = sum(map(np.sum, left)) - sum(map(np.sum, right))
+    assert abs(gap) <= tolerance * scale, f"{label}: the two modes differ by {gap}"
+
+
+def verify(model, feeds, order=3, wrt=None, provider="cpu", seed=0, one_sided=False):
+    """Check orders 1 to `order` in float32 or float64, each exported and loaded again.
+
+    At each order the forward values must match the loaded model's, forward mode must match finite
+    differences element by element, and reverse mode must be its transpose. `one_sided` is for
+    inputs so many that some always lie within the shortest step of a kink. Returns the Levels.
+    """
+    wrt = wrt or [name for name, array in feeds.items() if is_float(np.asarray(array))]
+    checked = []
+    for level in levels(model, feeds, order, wrt, provider, seed):
+        checked.append(level)
+        label = f"order {len(checked)}"
+        arrays = (*level.directions.values(), *checked[0].values)
+        width = min(array.dtype.itemsize for array in arrays)
+        for value, expected in zip(level.forward, level.values, strict=True):
+            assert value.dtype == expected.dtype, f"{label}: {value.dtype} for {expected.dtype}"
+            assert np.array_equal(np.isnan(value), np.isnan(expected)), f"{label}: NaN differs"
+            value, expected = (np.where(np.isnan(a), 0, a) for a in (value, expected))
+            assert_close(value, expected, TOLERANCES[width][1])
+        with np.errstate(all="ignore"):
+            _check_forward_mode(level, feeds, width, label, one_sided)
+            _check_transpose(level, 10 * TOLERANCES[width][1], label)
+    return checked
