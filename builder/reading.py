@@ -13,9 +13,9 @@ from google.protobuf.message import DecodeError, Message
 from onnx import ModelProto, SparseTensorProto, TensorProto
 
 from . import wire
-from .dtypes import Array
+from .dtypes import Array, to_onnx_type
 from .errors import ModelError
-from .external import DataFolder
+from .external import DataFolder, FileStorage
 from .storage import ArrayStorage, BufferStorage, ProtoStorage, Storage, misfit
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | ModelProto
@@ -75,6 +75,21 @@ def read(source: Source) -> Contents:
     for name in names:
         graph.initializer.add(name=name)
     return Contents(model, dict(zip(names, stored, strict=True)), folder)
+
+
+def declared_model(source: Source, with_data: bool = False) -> ModelProto:
+    """The model as its file has it, to be looked at. Only small weights have their numbers.
+
+    With `with_data`, so have all weights that are not external data.
+    """
+    model, weights, _ = read(source)
+    del model.graph.initializer[:]
+    for name, storage in weights.items():
+        declared = TensorProto(dims=storage.shape, data_type=to_onnx_type(storage.dtype))
+        is_wanted = storage.nbytes <= 1024 or (with_data and not isinstance(storage, FileStorage))
+        model.graph.initializer.append(storage.proto() if is_wanted else declared)
+        model.graph.initializer[-1].name = name
+    return model
 
 
 def _read_file(path: Path, what: str) -> memoryview:

@@ -1,5 +1,6 @@
 """Named steps as protobuf."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,9 +27,14 @@ class Types:
         for _, _, size in symbolic:
             if isinstance(size.atom, Leaf) and size.atom.label and size not in self._labels:
                 self._labels[size] = self._names.claim(size.atom.label)
+        uses = Counter(size for _, _, size in symbolic)
+        # A label would promise nothing for these, so they stay as their inputs declared them.
+        self._unnamed: set[Dim] = set()
         for name, axis, size in symbolic:
             if size not in self._labels:
                 self._labels[size] = self._names.claim(self._spelt(size) or f"{name}_dim{axis}")
+                if uses[size] == 1 and isinstance(size.atom, Leaf):
+                    self._unnamed.add(size)
         self._types: dict[Any, TypeProto] = {}
 
     def _spelt(self, size: Size) -> str | None:
@@ -42,7 +48,10 @@ class Types:
             for size in dims if isinstance(dims, tuple) else ():
                 if isinstance(size, Size) and size not in self._labels:
                     self._labels[size] = self._names.claim(self._spelt(size) or "size")
-            self._types[key] = P.type_proto(tensor, self._labels)
+            made = self._types[key] = P.type_proto(tensor, self._labels)
+            for axis, size in enumerate(dims if isinstance(dims, tuple) and self._unnamed else ()):
+                if size in self._unnamed:
+                    made.tensor_type.shape.dim[axis].Clear()
         return self._types[key]
 
     def declared(self, tensor: Tensor) -> TypeProto:

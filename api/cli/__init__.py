@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from ..builder.errors import Error
-from . import derivatives
+from . import demo, derivatives, inspection, running, viewing
 from .terminal import complain, say, warn
 
 app = typer.Typer(
@@ -30,6 +30,11 @@ for _command in (
     derivatives.jacobian,
     derivatives.hessian,
     derivatives.laplacian,
+    running.run,
+    running.check,
+    inspection.inspect,
+    viewing.view,
+    demo.demo,
 ):
     app.command()(_command)
 

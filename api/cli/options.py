@@ -53,4 +53,4 @@ def require_order(order: int) -> None:
 
 def read_graph(model: Path, straight_through: bool = False) -> Graph:
     with progress(f"Reading {model}"):
-        return load(model, straight_through=True) if straight_through else load(model)
+        return load(model, straight_through=straight_through)

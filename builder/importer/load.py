@@ -57,12 +57,13 @@ def _opsets(model: ModelProto) -> dict[str, int]:
     return opsets
 
 
-def load(source: Source) -> Graph:
+def load(source: Source, *, straight_through: bool = False) -> Graph:
     """The Graph of a model of opset 7 or later, given as a path, bytes or a ModelProto.
 
-    External data stays in its files, which must not change while the Graph is in use.
+    External data stays in its files, which must not change while the Graph is in use. With
+    `straight_through`, derivatives pass quantised activations as if they were not rounded.
     """
-    with bulk_allocation():
+    with bulk_allocation(), P.straight_through(straight_through):
         try:
             model, weights, folder = read(source)
             _opsets(model)
