@@ -1,10 +1,13 @@
 """Activation functions. At a kink each has PyTorch's slope."""
 
+import functools
+from collections.abc import Callable, Iterable
+
 from .. import ops
 from ..dtypes import is_float
 from ..tensor import Tensor
 from .fitting import fitted
-from .registry import importer
+from .registry import Unsupported, importer
 
 
 @importer("LeakyRelu")
@@ -95,3 +98,37 @@ def swish(x: Tensor, *, alpha: float = 1.0) -> Tensor:
 @importer("SwiGLU", keep=False)
 def _swiglu(gate: Tensor, value: Tensor, *, alpha: float = 1.0) -> Tensor:
     return swish(gate, alpha=alpha) * ops.assume_shape(value, gate.dims)
+
+
+# Each function, with ONNX Runtime's defaults for the alpha and beta that it takes.
+_BY_NAME: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
+    "relu": (ops.relu, ()),
+    "tanh": (ops.tanh, ()),
+    "sigmoid": (ops.sigmoid, ()),
+    "softplus": (ops.softplus, ()),
+    "softsign": (_softsign, ()),
+    "hardswish": (_hard_swish, ()),
+    "leakyrelu": (_leaky_relu, (0.01,)),
+    "thresholdedrelu": (_thresholded_relu, (0.0,)),
+    "elu": (_elu, (1.0,)),
+    "hardsigmoid": (_hard_sigmoid, (0.2, 0.5)),
+    "affine": (lambda x, alpha, beta: x * alpha + beta, (0.0, 0.0)),
+    "scaledtanh": (lambda x, alpha, beta: ops.tanh(x * beta) * alpha, (0.0, 0.0)),
+}
+
+
+def named_activations(
+    names: Iterable[str], alphas: Iterable[float], betas: Iterable[float]
+) -> list[Callable[[Tensor], Tensor]]:
+    """The functions that an operator's attributes name. Each takes the next alpha and beta."""
+    given = {"alpha": iter(alphas), "beta": iter(betas)}
+    functions: list[Callable[[Tensor], Tensor]] = []
+    for name in names:
+        if name.lower() not in _BY_NAME:
+            raise Unsupported(f"there is no rule for its activation {name}.")
+        function, defaults = _BY_NAME[name.lower()]
+        options = {
+            key: next(given[key], usual) for key, usual in zip(given, defaults, strict=False)
+        }
+        functions.append(functools.partial(function, **options))
+    return functions

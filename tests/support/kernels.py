@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 import numpy as np
+from onnx.reference import ReferenceEvaluator
 
 import onnxgrad as og
 from support.differences import node_model, verify
@@ -58,7 +59,16 @@ class Node:
     def verify(self, dynamic, provider, order=2):
         """Finite differences, and the decomposition's values against the kernel's."""
         verify(*self.model(dynamic), order=order, provider=provider)
-        expected = run_model(*self.model(), provider)
+        self.verify_values(provider, dynamic)
+
+    def verify_values(self, provider, dynamic=False, runs=True):
+        """Against onnx's reference evaluator if ONNX Runtime never `runs` such a node."""
+        model, feeds = self.model()
+        expected = (
+            run_model(model, feeds, provider)
+            if runs
+            else ReferenceEvaluator(model).run(None, feeds)
+        )
         # No kernel is kept in float64.
         values, _ = self.derivatives(np.float64, provider, dynamic)
         for actual, each in zip(values, expected, strict=True):
