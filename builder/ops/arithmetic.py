@@ -229,20 +229,23 @@ def fmin(x: Operand, y: Operand) -> Tensor:
 def log1p(x: Operand) -> Tensor:
     """log(1 + x), accurate for small x."""
     x = as_float(x, "log1p")
-    shifted = x + 1
-    plain = log(shifted)
-    # The quotient undoes the rounding of 1 + x (Goldberg, 1991).
-    corrected = where(isinf(shifted), plain, plain * (x / (shifted - 1)))
-    return P.Surrogate(where(equal(shifted, 1), x, corrected), plain)
+    plain = log(x + 1)
+    # The correction is what rounding took from 1 + x. As a function it is 0, so the exported form
+    # has the right derivatives of every order.
+    near = where(abs(x) < 0.9, x, 0)
+    shifted = near + 1
+    return P.Surrogate(plain + (near - (shifted - 1)) / shifted, plain)
 
 
 def expm1(x: Operand) -> Tensor:
     """exp(x) - 1, accurate for small x."""
     x = as_float(x, "expm1")
-    grown = exp(x)
-    plain = grown - 1
-    corrected = where(equal(grown, 1), x, plain * (x / log(grown)))
-    return P.Surrogate(where(abs(x) < 0.5, corrected, plain), plain)
+    plain = exp(x) - 1
+    # As in log1p, the correction is what rounding took from exp(x).
+    small = abs(x) < 0.9
+    near = where(small, x, 0)
+    grown = exp(near)
+    return P.Surrogate(where(small, (grown - 1) + (near - log(grown)) * grown, plain), plain)
 
 
 def logaddexp(x: Operand, y: Operand) -> Tensor:

@@ -2,13 +2,13 @@
 
 from .. import primitives as P
 from .. import sizes
-from ..dtypes import INT64
+from ..dtypes import BFLOAT16, BOOL, FLOAT32, INT32, INT64
 from ..errors import ShapeError
 from ..sizes import Dim
 from ..tensor import Tensor
 from ..values import sizes_tensor
 from .creation import zeros
-from .operands import Operand, as_axis, as_size, as_tensor
+from .operands import Operand, as_axis, as_size, as_tensor, astype
 from .raw import constant_op
 from .shaping import assume_shape, flatten, reshape, squeeze
 from .slicing import narrow
@@ -19,7 +19,15 @@ def _check_count(k: Dim, length: Dim, least: int, what: str) -> None:
         raise ShapeError(f"k of {what} must be from {least} to the size {length}, not {k}.")
 
 
+def _comparable(x: Tensor) -> Tensor:
+    """x in a dtype that ONNX Runtime can rank."""
+    if x.dtype == BOOL or (x.dtype.kind in "iu" and x.dtype not in (INT32, INT64, "uint64")):
+        return astype(x, INT64)
+    return astype(x, FLOAT32) if x.dtype == BFLOAT16 else x
+
+
 def _top_indices(x: Tensor, k: Dim, axis: int, largest: bool) -> Tensor:
+    x = _comparable(x)
     _, index = constant_op("TopK", x, sizes_tensor([k]), outputs=2, axis=axis, largest=largest)
     return assume_shape(index, P.replace_axes(x.shape, [axis], [k]))
 
@@ -70,7 +78,7 @@ def kthvalue(
 
 
 def _position_of(op_type: str, x: Operand, axis: int | None, keepdims: bool) -> Tensor:
-    x = as_tensor(x)
+    x = _comparable(as_tensor(x))
     if axis is None:
         (index,) = constant_op(op_type, flatten(x), axis=0, keepdims=0)
         return reshape(index, [1] * x.ndim) if keepdims else index

@@ -35,8 +35,14 @@ def reshape(x: Operand, shape: ShapeLike) -> Tensor:
 
 
 def view(x: Operand, shape: ShapeLike) -> Tensor:
-    """The same elements in another shape. One size may be -1."""
-    return reshape(x, shape)
+    """The same elements in another shape. One size may be -1.
+
+    As in PaddlePaddle, a size of 0 copies that size of x, unless x is known to be empty.
+    """
+    x, target = as_tensor(x), as_shape(shape)
+    if 0 in target and x.size != 0:
+        target = tuple(x.shape[i] if n == 0 and i < x.ndim else n for i, n in enumerate(target))
+    return reshape(x, target)
 
 
 def assume_shape(x: Tensor, dims: Shape | UnknownShape) -> Tensor:

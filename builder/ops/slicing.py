@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from .. import primitives as P
 from .. import sizes
 from ..errors import ShapeError
@@ -117,6 +119,7 @@ def pad(x: Operand, pad_width: Any, mode: str = "constant", constant_values: Ope
     x = as_tensor(x)
     if mode not in ("constant", "edge", "reflect", "wrap"):
         raise ShapeError(f"pad has no mode {mode!r}. Use constant, edge, reflect or wrap.")
+    pad_width = pad_width.tolist() if isinstance(pad_width, np.ndarray) else pad_width
     nested = isinstance(pad_width, Sequence) and all(isinstance(p, Sequence) for p in pad_width)
     widths = [as_shape(pair) for pair in (pad_width if nested else [pad_width])]
     widths = [pair * 2 if len(pair) == 1 else pair for pair in widths]
