@@ -1,1 +1,19 @@
-"""Training steps as plain ONNX."""
+"""Training on stock ONNX Runtime: losses, optimizers, the step file and its driver."""
+
+from ._losses import binary_cross_entropy, cross_entropy, l1, mse
+from ._optimizers import SGD, Adam, AdamW
+from ._step import SavedStep, save_step
+from ._trainer import Trainer
+
+__all__ = [
+    "SGD",
+    "Adam",
+    "AdamW",
+    "SavedStep",
+    "Trainer",
+    "binary_cross_entropy",
+    "cross_entropy",
+    "l1",
+    "mse",
+    "save_step",
+]

@@ -1,0 +1,118 @@
+"""`onnxgrad train-step`."""
+
+from collections import defaultdict
+from enum import StrEnum
+from typing import Annotated, Any
+
+from typer import Option
+
+from .. import train
+from ..builder.errors import Error
+from ..train._files import check_step_path
+from . import options
+from .selection import chosen_outputs, listing
+from .terminal import progress, say
+
+
+class LossName(StrEnum):
+    mse = "mse"
+    l1 = "l1"
+    cross_entropy = "cross-entropy"
+    binary_cross_entropy = "binary-cross-entropy"
+    output = "output"
+
+
+class OptimizerName(StrEnum):
+    sgd = "sgd"
+    adam = "adam"
+    adamw = "adamw"
+
+
+def _optimizer(name: OptimizerName, **given: Any) -> train.SGD | train.Adam:
+    kind = {"sgd": train.SGD, "adam": train.Adam, "adamw": train.AdamW}[name]
+    settings = {key: value for key, value in given.items() if value is not None}
+    for key in settings:
+        if not hasattr(kind, key):
+            raise Error(f"{name} has no --{key}. Leave it out, or choose another --optimizer.")
+    optimizer: train.SGD | train.Adam = kind(**settings)
+    return optimizer
+
+
+def train_step(
+    model: options.Model,
+    output: options.Output,
+    loss: Annotated[
+        LossName,
+        Option(help="How to compare --of with a new input, `target`. `output`: --of is the loss."),
+    ],
+    of: Annotated[
+        str | None, Option(metavar="Y", help="The prediction. Default: the only float output.")
+    ] = None,
+    trainable: Annotated[
+        list[str] | None,
+        Option(metavar="W", help="A weight or a glob. Repeats. Default: all parameters."),
+    ] = None,
+    frozen: Annotated[
+        list[str] | None, Option(metavar="W", help="A weight or a glob not to train. Repeats.")
+    ] = None,
+    optimizer: Annotated[OptimizerName, Option(help="The update rule.")] = OptimizerName.adam,
+    learning_rate: Annotated[
+        float, Option("--learning-rate", "--lr", help="The default for the input of this name.")
+    ] = 1e-3,
+    weight_decay: Annotated[float | None, Option(help="Default: 0.01 for adamw, else 0.")] = None,
+    momentum: Annotated[float | None, Option(help="For sgd. Default: 0.")] = None,
+    nesterov: Annotated[bool, Option("--nesterov", help="For sgd with momentum.")] = False,
+    betas: Annotated[
+        tuple[float, float] | None, Option(help="For adam and adamw. Default: 0.9 0.999.")
+    ] = None,
+    eps: Annotated[float | None, Option(help="For adam and adamw. Default: 1e-8.")] = None,
+    clip_norm: Annotated[
+        float | None, Option(help="Limit the joint norm of the gradients.")
+    ] = None,
+    class_axis: Annotated[int, Option(help="The axis of the classes, for cross-entropy.")] = -1,
+    target: options.Target = options.TargetName.portable,
+    straight_through: options.StraightThrough = False,
+) -> None:
+    """Write one training step as an ONNX file, and its first state beside it."""
+    rule = _optimizer(
+        optimizer,
+        learning_rate=learning_rate,
+        weight_decay=weight_decay,
+        momentum=momentum,
+        nesterov=nesterov or None,
+        betas=betas,
+        eps=eps,
+    )
+    check_step_path(output, model)
+    graph = options.read_graph(model, straight_through)
+    chosen = chosen_outputs(graph, None if of is None else [of])
+    if len(chosen) > 1:
+        raise Error(f"--of {of!r} matches {listing(list(chosen))}. Choose one of them.")
+    (value,) = chosen.values()
+    is_loss = loss is LossName.output
+    with progress(f"Writing {output}"):
+        step = train.save_step(
+            graph,
+            output,
+            value if is_loss else loss.name,
+            trainable or "*",
+            rule,
+            frozen=frozen or (),
+            clip_norm=clip_norm,
+            of=None if is_loss else value,
+            class_axis=class_axis,
+            target=target.value,
+        )
+    numbers = sum(int(graph[name].size) for name in step.trained)
+    say(f"Wrote {step.path} and its first state, {step.state_path}.")
+    say(f"Feed {listing([*step.batch, 'learning_rate'], 20)} and the state.")
+    say(f"Trains {numbers:,} numbers in {listing(step.trained)}.")
+    if step.statistics:
+        say(f"Updates the running statistics {listing(step.statistics)}.")
+    by_reason = defaultdict(list)
+    for name, reason in step.skipped.items():
+        by_reason[reason].append(name)
+    for reason, names in by_reason.items():
+        say(f"Not trained ({reason}): {listing(names, 3)}.")
+    if step.skipped:
+        say("To train a float weight that a glob leaves alone, give its full name to --trainable.")

@@ -1,0 +1,84 @@
+"""Losses. Each is a mean, and is computed in float32 or better."""
+
+from ..builder import ops, sizes
+from ..builder import primitives as P
+from ..builder.dtypes import INT64, is_float, is_integer
+from ..builder.errors import DTypeError, ShapeError
+from ..builder.ops import Operand
+from ..builder.sizes import Shape
+from ..builder.tensor import Tensor
+from ..builder.values import sizes_tensor
+
+
+def _shaped(target: Tensor, shape: Shape, loss: str) -> Tensor:
+    """`target`, which must have `shape`: broadcasting [n] against [n, 1] trains on nonsense."""
+    if target.shape == shape:
+        return target
+    if target.ndim != len(shape) or any(map(sizes.differ, target.shape, shape)):
+        raise ShapeError(
+            f"{loss} needs a target of shape {list(shape)}, not {list(target.shape)}. "
+            "Reshape the target or the prediction."
+        )
+    # At run time the first Reshape fails if an axis is too short, and the second if one is too long.
+    larger = map(sizes.maximum, target.shape, shape)
+    target = P.Reshape(target, sizes_tensor(larger), checked=True)
+    return P.Reshape(target, sizes_tensor(shape), checked=True)
+
+
+def _pair(prediction: Operand, target: Operand, loss: str) -> tuple[Tensor, Tensor]:
+    wide = ops.widened(ops.as_float(prediction, loss))
+    wanted = ops.astype(ops.as_tensor(target, wide.dtype), wide.dtype)
+    return wide, wanted if wanted.dims == () else _shaped(wanted, wide.shape, loss)
+
+
+@ops.distinct
+def mse(prediction: Operand, target: Operand) -> Tensor:
+    """The mean squared error. `target` is a scalar or has the shape of `prediction`."""
+    x, wanted = _pair(prediction, target, "mse")
+    return ops.mean(ops.square(x - wanted))
+
+
+@ops.distinct
+def l1(prediction: Operand, target: Operand) -> Tensor:
+    """The mean absolute error. `target` is a scalar or has the shape of `prediction`."""
+    x, wanted = _pair(prediction, target, "l1")
+    return ops.mean(ops.abs(x - wanted))
+
+
+@ops.distinct
+def binary_cross_entropy(logits: Operand, target: Operand) -> Tensor:
+    """The mean cross-entropy of sigmoid(logits) against probabilities of the same shape."""
+    x, wanted = _pair(logits, target, "binary_cross_entropy")
+    # Neither term is negative, so nothing cancels when the prediction is confident.
+    return ops.mean(wanted * ops.softplus(-x) + (1 - wanted) * ops.softplus(x))
+
+
+@ops.distinct
+def cross_entropy(
+    logits: Operand, target: Operand, axis: int = -1, *, ignore_index: int = -100
+) -> Tensor:
+    """The mean cross-entropy of softmax(logits) over the classes on `axis`.
+
+    An integer `target` holds class indices and lacks that axis. Entries equal to `ignore_index`
+    stay out of the mean, which is 0 if none is left. A float `target` holds probabilities and has
+    the shape of `logits`.
+    """
+    x = ops.widened(ops.as_float(logits, "cross_entropy"))
+    axis = ops.as_axis(axis, x.ndim)
+    wanted = ops.as_tensor(target)
+    log_p = ops.log_softmax(x, axis)
+    if is_float(wanted.dtype):
+        p = _shaped(ops.astype(wanted, x.dtype), x.shape, "cross_entropy with probabilities")
+        # A masked class has a logit of -inf and a probability of 0.
+        masked = (p == 0) & ops.isinf(log_p)
+        return -ops.mean(ops.sum(p * ops.where(masked, 0, log_p), axis))
+    if not is_integer(wanted.dtype):
+        raise DTypeError(f"cross_entropy needs class indices or probabilities, not {wanted!r}.")
+    others = x.shape[:axis] + x.shape[axis + 1 :]
+    labels = _shaped(ops.astype(wanted, INT64), others, f"cross_entropy over axis {axis}")
+    counts = labels != ignore_index
+    # A negative label would count from the end. Past the end, it fails like any other bad label.
+    index = ops.where(counts, ops.where(labels < 0, x.shape[axis], labels), 0)
+    picked = ops.squeeze(ops.take_along_axis(log_p, ops.expand_dims(index, axis), axis), axis)
+    count = ops.maximum(ops.sum(ops.astype(counts, x.dtype)), 1)
+    return -ops.sum(ops.where(counts, picked, 0)) / count

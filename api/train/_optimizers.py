@@ -1,0 +1,139 @@
+"""Optimizers, with the defaults and the arithmetic of torch.optim.
+
+ONNX Runtime fuses no elementwise work, so each operator on a weight is a pass over memory. All
+that can be is therefore worked out on scalars.
+"""
+
+import math
+import numbers
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from ..builder import ops
+from ..builder.dtypes import DType
+from ..builder.errors import Error
+from ..builder.importer.single import op
+from ..builder.tensor import Tensor
+
+Named: TypeAlias = Mapping[str, Tensor]
+# Keeps a running sum in the state, from 0: (name, decay, term) gives decay * sum + term.
+Accumulate: TypeAlias = Callable[[str, float, Tensor], Tensor]
+
+
+def check_range(name: str, value: object, below: float = math.inf) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise Error(f"{name} must be a number, not {value!r:.60}.")
+    if not 0 <= float(value) < below:
+        limit = "finite" if below == math.inf else f"less than {below}"
+        raise Error(f"{name} must be 0 or more and {limit}, not {value}.")
+
+
+@dataclass(frozen=True)
+class Optimizer(ABC):
+    # The file takes the rate as an input. This is what a Trainer feeds unless told otherwise.
+    learning_rate: float = 1e-3
+
+    def __post_init__(self) -> None:
+        check_range("learning_rate", self.learning_rate)
+
+    @abstractmethod
+    def _update(
+        self, weights: Named, gradients: Named, rate: Tensor, accumulate: Accumulate
+    ) -> dict[str, Tensor]:
+        """The next weights. `rate` has the widest of their dtypes."""
+
+
+@dataclass(frozen=True)
+class SGD(Optimizer):
+    """Gradient descent, with optional momentum. `weight_decay` adds to the gradient."""
+
+    momentum: float = 0.0
+    weight_decay: float = 0.0
+    nesterov: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range("momentum", self.momentum)
+        check_range("weight_decay", self.weight_decay)
+        if self.nesterov and not self.momentum:
+            raise Error("nesterov needs a momentum above 0, such as 0.9.")
+
+    def _update(
+        self, weights: Named, gradients: Named, rate: Tensor, accumulate: Accumulate
+    ) -> dict[str, Tensor]:
+        updated = {}
+        for name, w in weights.items():
+            g = gradients[name] + w * self.weight_decay if self.weight_decay else gradients[name]
+            if self.momentum:
+                velocity = accumulate(f"momentum/{name}", self.momentum, g)
+                g = g + velocity * self.momentum if self.nesterov else velocity
+            updated[name] = w - g * ops.astype(rate, w.dtype)
+        return updated
+
+
+@dataclass(frozen=True)
+class Adam(Optimizer):
+    """Adam. `weight_decay` adds to the gradient."""
+
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.betas, tuple | list) or len(self.betas) != 2:
+            raise Error(f"betas must be two numbers, such as (0.9, 0.999), not {self.betas!r:.60}.")
+        for beta in self.betas:
+            check_range("each of betas", beta, below=1)
+        check_range("eps", self.eps)
+        check_range("weight_decay", self.weight_decay)
+
+    def _decayed(self, w: Tensor, g: Tensor, rate: Tensor) -> tuple[Tensor, Tensor]:
+        return w, g + w * self.weight_decay
+
+    def _update(
+        self, weights: Named, gradients: Named, rate: Tensor, accumulate: Accumulate
+    ) -> dict[str, Tensor]:
+        # The state holds decayed sums, not means, which saves two passes. Dividing by the same
+        # sum of ones gives the means with Adam's bias correction.
+        beta1, beta2 = self.betas
+        one = ops.ones_like(rate)
+        root = ops.sqrt(accumulate("count2", beta2, one))
+        stride, floor = rate * root / accumulate("count1", beta1, one), root * self.eps
+        updated = {}
+        for name, w in weights.items():
+            g = gradients[name]
+            if self.weight_decay:
+                w, g = self._decayed(w, g, ops.astype(rate, w.dtype))
+            first = accumulate(f"sum1/{name}", beta1, g)
+            second = accumulate(f"sum2/{name}", beta2, g * g)
+            direction = first / (ops.sqrt(second) + ops.astype(floor, w.dtype))
+            updated[name] = w - direction * ops.astype(stride, w.dtype)
+        return updated
+
+
+@dataclass(frozen=True)
+class AdamW(Adam):
+    """Adam whose `weight_decay` shrinks the weights directly."""
+
+    weight_decay: float = 0.01
+
+    def _decayed(self, w: Tensor, g: Tensor, rate: Tensor) -> tuple[Tensor, Tensor]:
+        return w * (1 - rate * self.weight_decay), g
+
+
+def _sum_of_squares(g: Tensor, dtype: DType) -> Tensor:
+    if g.ndim < 2:
+        return ops.astype(ops.sum(g * g), dtype)
+    # Row by row, since ONNX Runtime's float32 sum of millions of terms drifts.
+    rows = op("ReduceSumSquare", g, list(range(1, g.ndim)), keepdims=0)
+    return ops.sum(ops.astype(rows, dtype))
+
+
+def clip_by_norm(gradients: Named, limit: float, dtype: DType) -> tuple[dict[str, Tensor], Tensor]:
+    """The gradients, scaled down to a joint norm of at most `limit`, and the norm that they had."""
+    norm = ops.sqrt(ops.sum(ops.stack([_sum_of_squares(g, dtype) for g in gradients.values()])))
+    scale = ops.minimum(limit / (norm + 1e-6), 1)
+    return {name: g * ops.astype(scale, g.dtype) for name, g in gradients.items()}, norm

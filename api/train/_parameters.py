@@ -1,0 +1,169 @@
+"""Which weights to train. ONNX stores parameters, statistics and settings alike."""
+
+import re
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from ..builder import primitives as P
+from ..builder.dtypes import is_float
+from ..builder.errors import DTypeError, Error, UnknownNameError, suggestion
+from ..builder.graph import Graph
+from ..builder.node import Node, carriers
+from ..builder.tensor import Tensor
+from ..builder.walk import ancestors
+
+Patterns: TypeAlias = str | Tensor | Sequence[str | Tensor]
+
+_STATISTIC = "a running statistic"
+_SETTING = "a setting of an operator"
+_NO_DERIVATIVE = "without effect on the loss"
+_NOT_FLOAT = "not a float tensor"
+# The float inputs of operators that hold no parameter, by position.
+_NO_PARAMETERS = {
+    "BatchNormalization": (3, 4),
+    "Resize": (1, 2),
+    "Upsample": (1,),
+    "Dropout": (1,),
+    "Pad": (2,),
+    "QuantizeLinear": (1,),
+    "DequantizeLinear": (1,),
+    "MatMulNBits": (2, 3),
+    "RotaryEmbedding": (1, 2, 3),
+}
+_STATISTIC_NAME = re.compile(r"(running|moving)_(mean|var|variance)\b")
+_GENERATED_NAME = re.compile(r"^\d+$|^val_\d+$|^scalar_tensor|(^|[/_:])const", re.IGNORECASE)
+# Exporters write -inf or the lowest finite number where attention is masked.
+_MASK_LEVEL = 1e9
+
+
+class Selection(NamedTuple):
+    trained: dict[str, Tensor]
+    # The weights that a glob matched and that are no parameters, each with the reason.
+    skipped: dict[str, str]
+    frozen: set[str]
+
+
+def _source(tensor: Tensor) -> Tensor:
+    while tensor.node.op in (P.Identity, P.Cast):
+        tensor = tensor.node.inputs[0]
+    return tensor
+
+
+def _operators(nodes: Sequence[Node]) -> Iterator[tuple[Node, list[Any]]]:
+    """The nodes that have an ONNX form, with their inputs by position."""
+    for node in nodes:
+        if node.op is P.Fused or node.op is P.Onnx:
+            form = node.attrs["form"]
+            yield node, form.spread(node.inputs, form.inputs, None)
+
+
+def _with_bodies(nodes: list[Node]) -> list[Node]:
+    found = list(nodes)
+    for node in found:
+        for body in P.bodies_of(node):
+            found += body.nodes
+    return found
+
+
+def _roles(loss: Tensor) -> dict[Tensor, str]:
+    roles = {}
+    for node, inputs in _operators(_with_bodies(ancestors([loss]))):
+        op_type = node.attrs["form"].op_type
+        for position in _NO_PARAMETERS.get(op_type, ()):
+            if position < len(inputs) and inputs[position] is not None:
+                role = _STATISTIC if op_type == "BatchNormalization" else _SETTING
+                roles[_source(inputs[position])] = role
+    return roles
+
+
+def _is_mask(weight: Tensor) -> bool:
+    array = weight.node.attrs["storage"].array()
+    level = _MASK_LEVEL if weight.dtype != np.float16 else np.finfo(np.float16).max
+    return bool(array.size and array.min() <= -level)
+
+
+def _objection(name: str, weight: Tensor, role: str | None, reached: bool) -> str | None:
+    """Why a glob leaves this weight alone, if it does."""
+    if not is_float(weight.dtype):
+        return _NOT_FLOAT
+    if role or _STATISTIC_NAME.search(name):
+        return role or _STATISTIC
+    if weight.ndim == 0 or (weight.size == 1 and _GENERATED_NAME.search(name)):
+        return "a scalar constant"
+    if not reached:
+        return _NO_DERIVATIVE
+    return "a mask" if _is_mask(weight) else None
+
+
+def _matches(graph: Graph, patterns: Patterns, role: str) -> Iterator[tuple[str, bool]]:
+    """Each matching weight's name, and whether it was given in full."""
+    listed: list[Any] = list(patterns) if isinstance(patterns, list | tuple) else [patterns]
+    for pattern in listed:
+        if isinstance(pattern, Tensor) and graph.weights.get(pattern.name or "") is pattern:
+            pattern = pattern.name
+        if not isinstance(pattern, str):
+            raise DTypeError(
+                f"{role} takes names, globs or weights of the model, and {pattern!r:.60} is none."
+            )
+        if pattern in graph.weights:
+            yield pattern, True
+            continue
+        names = [name for name in graph.weights if fnmatchcase(name, pattern)]
+        if not names:
+            hint = suggestion(pattern, graph.weights)
+            raise UnknownNameError(f"{role} {pattern!r} matches no weight of the model. {hint}")
+        yield from ((name, False) for name in names)
+
+
+def select(graph: Graph, loss: Tensor, trainable: Patterns, frozen: Patterns) -> Selection:
+    matches = list(_matches(graph, trainable, "trainable"))
+    held = {name for name, _ in _matches(graph, frozen, "frozen")}
+    matched, named = {name for name, _ in matches}, {name for name, full in matches if full}
+    reached, roles = set(ancestors([loss], follow=carriers)), _roles(loss)
+    selection = Selection({}, {}, held)
+    for name, weight in graph.weights.items():
+        if name not in matched or name in held:
+            continue
+        if name not in named:
+            if reason := _objection(name, weight, roles.get(weight), weight.node in reached):
+                selection.skipped[name] = reason
+                continue
+        elif not is_float(weight.dtype) or weight.node not in reached:
+            reason = _NO_DERIVATIVE if is_float(weight.dtype) else _NOT_FLOAT
+            raise Error(f"cannot train {name!r}, which is {reason}. Leave it out of trainable.")
+        selection.trained[name] = weight
+    if not selection.trained:
+        examples = [f"{name!r} is {why}" for name, why in selection.skipped.items()][:3]
+        cause = "; ".join(examples) or "trainable selects no weight that is not frozen"
+        raise Error(
+            f"there is nothing to train: {cause}. Choose other weights, or give a name in full to "
+            "train what a glob leaves alone."
+        )
+    return selection
+
+
+def next_statistics(loss: Tensor) -> dict[str, Tensor]:
+    """By weight, what training-mode BatchNormalization makes of its running statistics."""
+    latest: dict[str, Tensor] = {}
+    owners: dict[Tensor, str] = {}
+    for node, inputs in _operators(ancestors([loss])):
+        form = node.attrs["form"]
+        if form.op_type != "BatchNormalization" or node.op is not P.Fused:
+            continue
+        momentum = next((a.f for a in form.attribute_protos() if a.name == "momentum"), 0.9)
+        outputs = form.spread(node.outputs, form.outputs, None)
+        # The node's own kernel would write over its inputs, so take the equivalent results.
+        results = form.spread(P.fused_parts(node)[1], form.outputs, None)
+        for old, output, new in zip(inputs[3:5], outputs[1:3], results[1:3], strict=False):
+            source = _source(old)
+            name = source.name if source.node.op is P.Weight else owners.get(source)
+            if name is None or new is None:
+                continue
+            if name in latest and source.node.op is P.Weight:
+                # A layer that is called twice reads the stored value twice. Both batches count.
+                new = new + (latest[name] - old) * momentum
+            latest[name], owners[output] = new, name
+    return latest

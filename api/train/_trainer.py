@@ -1,0 +1,172 @@
+"""A driver for a step file."""
+
+import math
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ..builder.dtypes import Array
+from ..builder.errors import DTypeError, Error, ModelError
+from ..runtime.device import DeviceArray
+from ..runtime.session import Session
+from ._files import (
+    NEXT,
+    OPTIMIZER,
+    RATE,
+    STEP_COUNT,
+    PathLike,
+    read_state,
+    read_step,
+    state_path,
+    write_state,
+)
+from ._optimizers import check_range
+from ._write_back import write_back
+
+Batch: TypeAlias = Mapping[str, Any]
+
+
+@contextmanager
+def _progress(total: int | None, shown: bool) -> Iterator[Callable[[float], None]]:
+    if not (shown and sys.stderr and sys.stderr.isatty()):
+        yield lambda loss: None
+        return
+    from rich import console, progress
+
+    terminal = console.Console(stderr=True)
+    columns = [
+        progress.TextColumn("Training"),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(elapsed_when_finished=True),
+        progress.TextColumn("loss {task.fields[loss]:.4g}"),
+    ]
+    with progress.Progress(*columns, console=terminal, refresh_per_second=4) as bar:
+        task = bar.add_task("", total=total, loss=math.nan)
+        yield lambda loss: bar.update(task, advance=1, loss=loss)
+
+
+class Trainer:
+    """Runs a step file, and keeps its state in the provider's memory between steps.
+
+    Args:
+        step: the file that `save_step` wrote, or what that call returned.
+        state: a state to resume from. The default is the first state, beside the step file.
+        provider, device_id, threads: as in `og.Session`.
+    """
+
+    def __init__(
+        self,
+        step: PathLike,
+        state: PathLike | None = None,
+        provider: str = "auto",
+        device_id: int = 0,
+        *,
+        threads: int | None = None,
+    ) -> None:
+        self._header, self._layout = read_step(step)
+        self._session = Session(step, provider, device_id, threads=threads)
+        self._state: dict[str, DeviceArray] = {}
+        self._load(state_path(step) if state is None else state)
+        self.provider: str = self._session.provider
+
+    def _load(self, path: PathLike) -> None:
+        header, arrays = read_state(path)
+        found = {name: (array.dtype, array.shape) for name, array in arrays.items()}
+        if found != self._layout or header.model != self._header.model:
+            raise ModelError(
+                f"{os.fspath(path)!r} is the state of another step: "
+                f"{_difference(found, self._layout)}. Use the step file that it was saved with."
+            )
+        self._state = {name: self._session.to_device(name, arrays.pop(name)) for name in found}
+        # What `step` and `fit` feed unless they are given a rate. It is saved with the state.
+        self.learning_rate: float = header.learning_rate
+
+    @property
+    def steps(self) -> int:
+        """How many steps the state has been through."""
+        return int(self._state[STEP_COUNT].numpy())
+
+    def weights(self) -> dict[str, Array]:
+        """Copies of the trained weights and running statistics, by their names in the model."""
+        names = (name for name in self._layout if not name.startswith(OPTIMIZER))
+        return {name: self._state[name].numpy() for name in names}
+
+    def step(self, batch: Batch, learning_rate: float | None = None) -> dict[str, Array]:
+        """Train on one batch. Returns `loss`, as it was before the update, and any other outputs.
+
+        If the step fails or its loss is not finite, it raises and the state stays as it was.
+        """
+        if not isinstance(batch, Mapping):
+            raise DTypeError(f"a batch maps input names to arrays, and {batch!r:.60} does not.")
+        if own := [name for name in batch if name in self._layout or name == RATE]:
+            raise Error(f"the Trainer feeds {own[0]!r} itself. Leave it out of the batch.")
+        rate = self.learning_rate if learning_rate is None else learning_rate
+        check_range("learning_rate", rate)
+        results = self._session.run_on_device({**batch, RATE: np.float32(rate), **self._state})
+        state = {name: results.pop(NEXT + name) for name in self._layout}
+        outputs = {name: result.numpy() for name, result in results.items()}
+        for name in ("loss", "gradient_norm"):
+            if name in outputs and not np.isfinite(outputs[name]).all():
+                raise Error(
+                    f"step {self.steps + 1} gave a {name} of {outputs[name]}, and was not applied. "
+                    "Check the batch, or start again with a lower learning rate or a clip_norm."
+                )
+        self._state = state
+        return outputs
+
+    def fit(
+        self,
+        batches: Iterable[Batch],
+        learning_rate: float | Callable[[int], float] | None = None,
+        *,
+        total: int | None = None,
+        progress: bool = True,
+    ) -> list[float]:
+        """Take a step for each batch, and return the losses.
+
+        Args:
+            learning_rate: a number, or a schedule: a function of `steps`, the steps taken so far.
+            total: the number of batches, for the progress bar, if `batches` has no length.
+            progress: whether to show that bar when stderr is a terminal.
+        """
+        if isinstance(batches, Mapping) or not isinstance(batches, Iterable):
+            raise DTypeError("fit takes many batches. To repeat one, pass [batch] * steps.")
+        if total is None and hasattr(batches, "__len__"):
+            total = batches.__len__()
+        losses = []
+        with _progress(total, progress) as advance:
+            for batch in batches:
+                rate = learning_rate(self.steps) if callable(learning_rate) else learning_rate
+                losses.append(float(self.step(batch, rate)["loss"]))
+                advance(losses[-1])
+        return losses
+
+    def save(self, path: PathLike) -> None:
+        """Write the state, from which `Trainer(step, path)` goes on exactly."""
+        check_range("learning_rate", self.learning_rate)
+        header = self._header._replace(learning_rate=float(self.learning_rate))
+        write_state(path, {name: array.numpy() for name, array in self._state.items()}, header)
+
+    def write_model(self, model: PathLike, path: PathLike) -> None:
+        """Copy the inference model in the file `model` to `path`, with the trained weights."""
+        write_back(model, self.weights(), path)
+
+    def __repr__(self) -> str:
+        return f"Trainer(steps={self.steps}, provider={self.provider!r})"
+
+
+def _difference(found: Mapping[str, Any], wanted: Mapping[str, Any]) -> str:
+    for name, (dtype, shape) in wanted.items():
+        if name not in found:
+            return f"it lacks {name!r}"
+        if found[name] != (dtype, shape):
+            own_dtype, own_shape = found[name]
+            return f"its {name!r} is {own_dtype} {list(own_shape)}, not {dtype} {list(shape)}"
+    for name in sorted(found.keys() - wanted.keys()):
+        return f"this step has no {name!r}"
+    return "its model has other operators or other frozen weights"

@@ -1,0 +1,73 @@
+"""Putting trained weights into a model file, and changing nothing else."""
+
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, numpy_helper
+
+from ..builder.dtypes import HALVES, Array, tangent_dtype
+from ..builder.errors import ModelError
+from ..builder.reading import read
+from ..builder.storage import ArrayStorage, Storage
+from ..export.atomic import replacing, writable_path
+from ..export.write import append_external, data_file
+from ._files import PathLike
+
+_NUMBERS = ("float_data", "int32_data", "double_data")
+
+
+def _tensors(message: Any) -> Iterator[TensorProto]:
+    """Every tensor in a model: also those of attributes, subgraphs and functions."""
+    for field, value in message.ListFields():
+        if field.message_type is not None:
+            for each in value if hasattr(value, "extend") else [value]:
+                yield from [each] if isinstance(each, TensorProto) else _tensors(each)
+
+
+def _fitted(name: str, array: Array, old: Storage | None, model: PathLike) -> Array:
+    if old is None or old.shape != array.shape or tangent_dtype(old.dtype) != array.dtype:
+        found = "no" if old is None else f"a {old.dtype} {list(old.shape)}"
+        raise ModelError(
+            f"{os.fspath(model)!r} has {found} weight {name!r}, and the trained one is "
+            f"{array.dtype} {list(array.shape)}. Give the model that the step was made from. If "
+            "you added weights to its Graph, first write that model with og.save."
+        )
+    with np.errstate(over="ignore"):
+        fitted = array.astype(old.dtype, copy=False)
+    if old.dtype in HALVES and (np.isinf(fitted) & np.isfinite(array)).any():
+        raise ModelError(f"{name!r} has outgrown {old.dtype}. Use a float32 export of the model.")
+    return fitted
+
+
+def write_back(source: PathLike, weights: Mapping[str, Array], path: PathLike) -> None:
+    target = writable_path(path)
+    if not isinstance(source, str | os.PathLike):
+        raise ModelError(f"give the model by its path, not as a {type(source).__name__}.")
+    _, stored, folder = read(source)
+    model = onnx.load(source, load_external_data=False)
+    dense = {tensor.name: tensor for tensor in model.graph.initializer}
+    # Holding on to each tensor keeps its Python object, and so its id, the same.
+    replaced: dict[int, Storage] = {}
+    for name, array in weights.items():
+        new = _fitted(name, array, stored[name] if name in dense else None, source)
+        tensor = dense[name]
+        if tensor.data_location == TensorProto.EXTERNAL:
+            replaced[id(tensor)] = ArrayStorage(new)
+        else:
+            for field in _NUMBERS:
+                tensor.ClearField(field)  # type: ignore[arg-type]
+            tensor.raw_data = numpy_helper.from_array(new).raw_data
+
+    external = [(t, folder.storage(t)) for t in _tensors(model) if t.data_location == t.EXTERNAL]
+    if not external:
+        with replacing(path) as (file,):
+            file.write(model.SerializeToString())
+        return
+    data_path = data_file(target, [storage for _, storage in external])
+    with replacing(data_path, path) as (data, file):
+        for tensor, old in external:
+            append_external(tensor, replaced.get(id(tensor), old), data, data_path)
+        file.write(model.SerializeToString())
