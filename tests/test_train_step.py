@@ -224,6 +224,16 @@ def test_a_glob_leaves_the_constants_of_a_real_export_alone():
     assert len(step.trained) == 22 and all(name.startswith("net.") for name in step.trained)
 
 
+def test_a_weight_that_lost_its_name_answers_to_that_of_its_node():
+    model = onnx.load(save_network("model.onnx"))
+    for layer, lost in (("a", "onnx::MatMul_12"), ("b", "onnx::MatMul_34")):
+        (weight,) = (each for each in model.graph.initializer if each.name == f"{layer}.weight")
+        (node,) = (each for each in model.graph.node if weight.name in each.input)
+        node.name, node.input[1], weight.name = f"/b.{layer}/MatMul", lost, lost
+    assert og.train.save_step(model, "s.onnx", "mse", "/b.b/*").trained == ("onnx::MatMul_34",)
+    assert og.train.save_step(model, "s.onnx", "mse", frozen="/b*").trained == ("a.bias", "b.bias")
+
+
 @pytest.mark.parametrize("calls", [1, 2])
 def test_training_mode_batch_normalization_updates_its_statistics(calls, provider):
     g = og.Graph()

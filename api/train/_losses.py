@@ -19,7 +19,7 @@ def _shaped(target: Tensor, shape: Shape, loss: str) -> Tensor:
             f"{loss} needs a target of shape {list(shape)}, not {list(target.shape)}. "
             "Reshape the target or the prediction."
         )
-    # At run time the first Reshape fails if an axis is too short, and the second if one is too long.
+    # At run time the first Reshape fails if an axis is too short, the second if one is too long.
     larger = map(sizes.maximum, target.shape, shape)
     target = P.Reshape(target, sizes_tensor(larger), checked=True)
     return P.Reshape(target, sizes_tensor(shape), checked=True)

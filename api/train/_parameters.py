@@ -34,7 +34,9 @@ _NO_PARAMETERS = {
     "RotaryEmbedding": (1, 2, 3),
 }
 _STATISTIC_NAME = re.compile(r"(running|moving)_(mean|var|variance)\b")
-_GENERATED_NAME = re.compile(r"^\d+$|^val_\d+$|^scalar_tensor|(^|[/_:])const", re.IGNORECASE)
+_CONSTANT_NAME = re.compile(r"^\d+$|^val_\d+$|^scalar_tensor|(^|[/_:])const", re.IGNORECASE)
+# PyTorch forgets the name of a weight that it transposes or folds on export.
+_LOST_NAME = re.compile(r"(onnx::\w+_|val_)?\d+")
 # Exporters write -inf or the lowest finite number where attention is masked.
 _MASK_LEVEL = 1e9
 
@@ -68,9 +70,9 @@ def _with_bodies(nodes: list[Node]) -> list[Node]:
     return found
 
 
-def _roles(loss: Tensor) -> dict[Tensor, str]:
+def _roles(nodes: list[Node]) -> dict[Tensor, str]:
     roles = {}
-    for node, inputs in _operators(_with_bodies(ancestors([loss]))):
+    for node, inputs in _operators(nodes):
         op_type = node.attrs["form"].op_type
         for position in _NO_PARAMETERS.get(op_type, ()):
             if position < len(inputs) and inputs[position] is not None:
@@ -91,14 +93,26 @@ def _objection(name: str, weight: Tensor, role: str | None, reached: bool) -> st
         return _NOT_FLOAT
     if role or _STATISTIC_NAME.search(name):
         return role or _STATISTIC
-    if weight.ndim == 0 or (weight.size == 1 and _GENERATED_NAME.search(name)):
+    if weight.ndim == 0 or (weight.size == 1 and _CONSTANT_NAME.search(name)):
         return "a scalar constant"
     if not reached:
         return _NO_DERIVATIVE
     return "a mask" if _is_mask(weight) else None
 
 
-def _matches(graph: Graph, patterns: Patterns, role: str) -> Iterator[tuple[str, bool]]:
+def _aliases(graph: Graph, nodes: list[Node]) -> dict[str, list[str]]:
+    """What a glob may match: a weight's name and, if that says nothing, the nodes that read it."""
+    aliases = {name: [name] for name in graph.weights}
+    for node in nodes:
+        for operand in node.inputs:
+            if operand.name in aliases and _LOST_NAME.fullmatch(operand.name):
+                aliases[operand.name].append(node.origin.name)
+    return aliases
+
+
+def _matches(
+    graph: Graph, aliases: dict[str, list[str]], patterns: Patterns, role: str
+) -> Iterator[tuple[str, bool]]:
     """Each matching weight's name, and whether it was given in full."""
     listed: list[Any] = list(patterns) if isinstance(patterns, list | tuple) else [patterns]
     for pattern in listed:
@@ -111,7 +125,7 @@ def _matches(graph: Graph, patterns: Patterns, role: str) -> Iterator[tuple[str,
         if pattern in graph.weights:
             yield pattern, True
             continue
-        names = [name for name in graph.weights if fnmatchcase(name, pattern)]
+        names = [name for name, own in aliases.items() if any(fnmatchcase(n, pattern) for n in own)]
         if not names:
             hint = suggestion(pattern, graph.weights)
             raise UnknownNameError(f"{role} {pattern!r} matches no weight of the model. {hint}")
@@ -119,10 +133,12 @@ def _matches(graph: Graph, patterns: Patterns, role: str) -> Iterator[tuple[str,
 
 
 def select(graph: Graph, loss: Tensor, trainable: Patterns, frozen: Patterns) -> Selection:
-    matches = list(_matches(graph, trainable, "trainable"))
-    held = {name for name, _ in _matches(graph, frozen, "frozen")}
+    nodes = _with_bodies(ancestors([loss]))
+    aliases = _aliases(graph, nodes)
+    matches = list(_matches(graph, aliases, trainable, "trainable"))
+    held = {name for name, _ in _matches(graph, aliases, frozen, "frozen")}
     matched, named = {name for name, _ in matches}, {name for name, full in matches if full}
-    reached, roles = set(ancestors([loss], follow=carriers)), _roles(loss)
+    reached, roles = set(ancestors([loss], follow=carriers)), _roles(nodes)
     selection = Selection({}, {}, held)
     for name, weight in graph.weights.items():
         if name not in matched or name in held:
