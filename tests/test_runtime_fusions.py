@@ -70,7 +70,7 @@ VARIANTS = [
     fused(
         "FusedMatMul", [normal(4, 2, 3), normal(4, 2, 5)], transA=1, transBatchA=1, transBatchB=1
     ),
-    fused("FusedMatMul", [normal(4, 3), normal(4)], transA=1, transB=1),
+    fused("FusedMatMul", [normal(3, 4), normal(4)], transB=1),
     *(
         fused("FusedGemm", [normal(3, 2), normal(2, 4)], activation=name, **options)
         for name, options in (
@@ -122,7 +122,8 @@ VARIANTS = [
 
 @pytest.mark.parametrize("node", NODES, ids=str)
 def test_derivatives_match_finite_differences(node, provider):
-    node.verify(dynamic=True, provider=provider)
+    # The runtime loads this one only with a static size of its embeddings.
+    node.verify(dynamic=node.op_type != "EmbedLayerNormalization", provider=provider)
 
 
 @pytest.mark.parametrize("node", VARIANTS, ids=str)

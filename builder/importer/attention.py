@@ -115,25 +115,22 @@ def _attention(
     if left_window_size >= 0:
         bias = restricted(bias, behind <= left_window_size, q.dtype)
 
-    # To ONNX Runtime the lowest finite number masks as -inf does, and it is what its scores show.
-    lowest = float(ml_dtypes.finfo(query.dtype).min)
+    # To ONNX Runtime's kernel, which ends at opset 24, the lowest finite number masks as -inf does.
+    lowest = float(ml_dtypes.finfo(query.dtype).min) if node.opset < 25 else -math.inf
     biased = scores if bias is None else scores + bias
     if bias is None or (mask is None and key_counts is None and left_window_size < 0):
         weights = ops.softmax(biased)
         y = grouped_matmul(weights, ops.astype(v, q.dtype))
     else:
         # A query that may see no key gives zeros. Its softmax must not be NaN even on the way.
-        sees = ops.any(~(bias <= lowest), -1, keepdims=True)
+        sees = ~ops.all(bias <= lowest, -1, keepdims=True)
         weights = ops.softmax(scores + ops.where(sees, bias, 0))
         y = ops.where(sees, grouped_matmul(weights, ops.astype(v, q.dtype)), 0)
         weights = ops.where(sees, weights, 0)
     if bias is not None:
-        is_added = mask is not None and mask.dtype != BOOL
-        floor = (
-            ops.minimum(ops.stop_gradient(given), lowest)
-            if is_added and given is not None
-            else lowest
-        )
+        floor = ops.constant(lowest, q.dtype)
+        if given is not None and mask is not None and mask.dtype != BOOL:
+            floor = ops.minimum(ops.stop_gradient(given), floor)
         biased = ops.where(bias <= lowest, floor, biased)
     shown = [raw, scores, biased, weights][qk_matmul_output_mode]
     results = [y if query.ndim == 4 else join_heads(y), k, v, shown]

@@ -224,8 +224,12 @@ def _group_query_attention(
     # A first prompt is padded on the right, and has no past.
     starts = ops.where(total == tokens, 0, counts - tokens)
     if do_rotary and cos is not None and sin is not None:
-        counted = ops.reshape(starts, [batch, 1]) + ops.iota(tokens, 1, 2)
-        positions = counted if positions is None else ops.reshape(positions, [batch, tokens])
+        steps = ops.iota(tokens, 1, 2)
+        if positions is None:
+            positions = ops.reshape(starts, [batch, 1]) + steps
+        else:
+            # Of a first prompt's positions only the first is read.
+            positions = ops.where(total == tokens, positions[:1, :1] + steps, positions)
         angles = [ops.take(table, positions, 0) for table in (cos, sin)]
         q, k = (rotated(t, *angles, rotary_interleaved, 2 * cos.shape[1]) for t in (q, k))
     k, v = _cached(past_key, k, starts, total), _cached(past_value, v, starts, total)
