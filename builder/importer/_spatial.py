@@ -49,6 +49,20 @@ def same_padding(image: Shape, spans: Shape, strides: Ints) -> Shape:
     return tuple((sizes.ceildiv(n, step) - 1) * step + span - n for n, span, step in axes)
 
 
+def half_towards_zero(n: Dim) -> Dim:
+    return sizes.maximum(n, 0) // 2 - sizes.maximum(-n, 0) // 2
+
+
+def tap_places(window: P.Window, kernel: Shape, positions: Shape) -> list[Tensor]:
+    """For each axis, the places in the padded image, which broadcast to [*kernel, *positions]."""
+    rank = len(kernel)
+    return [
+        ops.iota(kernel[axis], axis, 2 * rank) * window.dilations[axis]
+        + ops.iota(positions[axis], rank + axis, 2 * rank) * window.strides[axis]
+        for axis in range(rank)
+    ]
+
+
 def reframed(x: Tensor, frames: Mapping[int, tuple[Dim, Dim]]) -> Tensor:
     """Pad with zeros or crop, so that along each axis (start, length) of x is what remains."""
     cuts, pads = {}, {}
@@ -80,9 +94,9 @@ def per_channel(values: Tensor, like: Tensor) -> Tensor:
 
 
 def written_as(
-    op_type: str, inputs: Sequence[Tensor], result: Tensor, opset: int = P.BASE_OPSET, **attrs: Any
+    op_type: str, inputs: Sequence[Tensor | None], result: Tensor, opset: int = P.BASE_OPSET, **attrs: Any
 ) -> Tensor:
     """`result`, which export writes as this one node unless a derivative needs its insides."""
     attributes = ops.serialized(ops.attribute_protos(attrs))
-    form = P.Form(op_type, "", opset, attributes, (True,) * len(inputs), (True,))
-    return P.Fused.bind([*inputs, result], {"form": form})[0]
+    form = P.Form(op_type, "", opset, attributes, tuple(each is not None for each in inputs), (True,))
+    return P.Fused.bind([*(each for each in inputs if each is not None), result], {"form": form})[0]

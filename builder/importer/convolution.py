@@ -23,7 +23,7 @@ from .registry import importer
 AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
 
-def _sized_kernel(x: Tensor, w: Tensor, kernel_shape: Ints | None) -> Tensor:
+def sized_kernel(x: Tensor, w: Tensor, kernel_shape: Ints | None) -> Tensor:
     if x.ndim != w.ndim:
         raise ShapeError(f"cannot convolve {x!r} with the kernel {w!r}: the ranks differ.")
     if not kernel_shape:
@@ -54,7 +54,7 @@ def conv(
     pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Tensor:
-    w = _sized_kernel(x, w, kernel_shape)
+    w = sized_kernel(x, w, kernel_shape)
     window = window_of(x.ndim - 2, strides, dilations, pads, group)
     if choice(auto_pad or "NOTSET", "auto_pad", *AUTO_PADS) != "NOTSET":
         window = unpadded(window)
@@ -81,7 +81,7 @@ def _conv_transpose(
     pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Tensor:
-    rank, w = x.ndim - 2, _sized_kernel(x, w, kernel_shape)
+    rank, w = x.ndim - 2, sized_kernel(x, w, kernel_shape)
     window = window_of(rank, strides, dilations, pads, group)
     if choice(auto_pad or "NOTSET", "auto_pad", *AUTO_PADS) != "NOTSET":
         window = unpadded(window)

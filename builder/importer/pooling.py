@@ -4,6 +4,7 @@ ONNX's shape inference and ONNX Runtime disagree about some uses of ceil_mode an
 are restated as plain margins, and only such nodes are written.
 """
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from ._spatial import (
     Ints,
     as_window,
     choice,
+    half_towards_zero,
     per_axis,
     same_padding,
     unpadded,
@@ -55,10 +57,6 @@ class _Pool(NamedTuple):
         return self.steps.positions(tuple(n + lo + hi for n, lo, hi in margins), self.kernel)
 
 
-def _towards_zero_half(n: sizes.Dim) -> sizes.Dim:
-    return sizes.maximum(n, 0) // 2 - sizes.maximum(-n, 0) // 2
-
-
 def _pool(
     x: Tensor,
     kernel_shape: Ints,
@@ -79,7 +77,7 @@ def _pool(
     if auto_pad.startswith("SAME"):
         # ONNX Runtime leaves the dilation out of this.
         totals = same_padding(x.shape[2:], kernel, window.strides)
-        before = tuple(_towards_zero_half(n + (auto_pad == "SAME_LOWER")) for n in totals)
+        before = tuple(half_towards_zero(n + (auto_pad == "SAME_LOWER")) for n in totals)
         after = tuple(n - first for n, first in zip(totals, before, strict=True))
     reached = after
     if ceil_mode:
@@ -117,7 +115,8 @@ def _taps(x: Tensor, pool: _Pool, axis: int) -> Tensor:
 def _window_counts(x: Tensor, pool: _Pool, include_margins: bool) -> Tensor:
     counts = ops.constant(1)
     for axis, size in enumerate(x.shape[2:]):
-        low, high = (-pool.before[axis], pool.after[axis]) if include_margins else (0, 0)
+        after = sizes.maximum(pool.after[axis], 0)
+        low, high = (-pool.before[axis], after) if include_margins else (0, 0)
         if (low, high) == (-pool.before[axis], pool.reached[axis]):
             counts = counts * pool.kernel[axis]
             continue
@@ -239,3 +238,15 @@ def _global_max_pool(x: Tensor) -> Tensor:
     planes = ops.reshape(x, [*x.shape[:2], product(x.shape[2:])])
     largest = P.TakeAlong(planes, ops.argmax(planes, 2, keepdims=True), axis=2)
     return ops.reshape(largest, x.shape[:2] + (1,) * (x.ndim - 2))
+
+
+@importer("LRN")
+def _lrn(
+    x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Tensor:
+    if size < 1:
+        raise ShapeError(f"size must be positive, not {size}.")
+    wide, channels = ops.widened(x), x.shape[1]
+    squares = ops.embed_axes(wide * wide, {1: ((size - 1) // 2, channels + size - 1, 1)})
+    total = functools.reduce(ops.add, (ops.narrow(squares, 1, i, channels) for i in range(size)))
+    return ops.astype(wide * (total * (alpha / size) + bias) ** -beta, x.dtype)

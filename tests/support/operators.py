@@ -6,7 +6,7 @@ import numpy as np
 
 import onnxgrad as og
 from onnxgrad.builder import primitives as P
-from support.differences import node_model, verify
+from support.differences import node_model
 from support.running import assert_close, run, run_model
 
 _rng = np.random.default_rng(0)
@@ -84,10 +84,6 @@ def assert_same_values(case, dynamic, provider, tolerance=2e-5):
     for result, reference in zip(actual, expected * 2, strict=True):
         assert result.dtype == reference.dtype
         assert_close(result, reference, tolerance)
-
-
-def assert_derivatives(case, dynamic, provider, order=2):
-    verify(*case.model(dynamic), order=order, wrt=case.wrt, provider=provider)
 
 
 def assert_same_gradient_in(dtype, case, provider, widen=None):
