@@ -42,7 +42,11 @@ def table(title: str, rows: Sequence[Sequence[str]]) -> None:
 def type_of(tensor: Tensor) -> str:
     if tensor.dtype == CONTAINER:
         return "not a tensor"
-    return f"{tensor.dtype} {list(tensor.shape) if tensor.has_rank else 'of unknown rank'}"
+    if not tensor.has_rank:
+        return f"{tensor.dtype} of unknown rank"
+    # A long formula for a size is of no help to a reader.
+    sizes = ["?" if len(s) > 24 and "(" in s else s for s in map(str, tensor.shape)]
+    return f"{tensor.dtype} [{', '.join(sizes)}]"
 
 
 def byte_count(count: float) -> str:
