@@ -141,6 +141,10 @@ def _split_bytes(data: memoryview, what: str) -> tuple[ModelProto, _Raw]:
         for signature, explanation in _OTHER_FORMATS.items():
             if start.startswith(signature.lower()):
                 raise ModelError(f"{what} {explanation}.") from None
+        if "depth" in str(error).lower():
+            raise ModelError(
+                f"{what} is nested deeper than protobuf reads. Export it with flatter control flow."
+            ) from None
         raise ModelError(
             f"{what} is truncated, damaged or not an ONNX model ({error}). "
             "Export or download it again."

@@ -92,7 +92,17 @@ def inline_functions(model: ModelProto) -> ModelProto:
         )
     for function in functions.values():
         _adopt_opsets(function, model)
+    defaults = {key: f.attribute_proto for key, f in functions.items() if f.attribute_proto}
     try:
+        # The inliner ignores default attributes. Which ones a call lacks shows only once its
+        # caller has been inlined, so they are filled in level by level.
+        for depth in range(depths[main] - 1, -1, -1) if defaults else ():
+            for node in _all_nodes(model.graph.node):
+                given = {attribute.name for attribute in node.attribute}
+                own = defaults.get((node.domain, node.op_type, node.overload), ())
+                node.attribute.extend(each for each in own if each.name not in given)
+            level = [key[:2] for key in functions if depths[key] == depth]
+            model = onnx.inliner.inline_selected_functions(model, level)
         return onnx.inliner.inline_local_functions(model)
     except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
         raise ModelError(f"cannot inline the local functions ({error}). {_DAMAGED}") from None

@@ -16,7 +16,7 @@ def test_grouped_file_runs_and_differentiates_again(name, tmp_path):
     folder = DATA / "models" / name
     case, reference = json.loads((folder / "case.json").read_text()), np.load(folder / "ref0.npz")
     g = og.load(folder / "model.onnx")
-    feeds = {each: reference[f"feed:{each}"] for each in g.inputs}
+    feeds = {each: reference[f"in/{each}"] for each in g.inputs}
     x = next(each for each in case["wrt"] if each in g.inputs)
     dx = og.grad(g[case["of"]], g[x])
     outputs = {"dx": dx, "ddx": og.grad(og.sin(dx), g[x])}

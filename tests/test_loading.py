@@ -145,6 +145,9 @@ def test_functions_with_another_opset_and_default_attributes():
     functions = function("f", body, opset=17, attributes="<slope: float = 0.25>")
     model = vector_model("h = local.f(x)  y = local.f<slope = 0.5>(h)", functions)
     assert_close(gradient(model, V), [1, 0.125, 1], 1e-6)
+    functions += function("outer", "b = local.f<slope: float = @own>(a)", attributes="<own>")
+    model = vector_model("h = local.outer(x)  y = local.outer<own = 0.5>(h)", functions)
+    assert_close(gradient(model, V), [1, 0.125, 1], 1e-6)
 
 
 def nested(depth):

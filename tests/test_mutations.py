@@ -96,7 +96,9 @@ def test_mutants(name, tmp_path):
     outcomes = set()
     for seed in range(20 if name == "lstm" else 80):
         try:
-            differentiate(mutant(MODELS[name], random.Random(f"{name}{seed}")), tmp_path / f"{seed}")
+            differentiate(
+                mutant(MODELS[name], random.Random(f"{name}{seed}")), tmp_path / f"{seed}"
+            )
             outcomes.add("result")
         except og.Error:
             outcomes.add("error")

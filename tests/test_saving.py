@@ -49,11 +49,18 @@ def test_the_file_holds_the_bytes_of_to_onnx(tmp_path):
 def test_weights_of_every_kind_survive(external_data, tmp_path):
     numbers = np.arange(2049) % 2
     kinds = [np.float64, np.float16, np.int8, bool, ml_dtypes.bfloat16, ml_dtypes.int4]
-    arrays = [*map(numbers.astype, kinds), np.float32(2), np.zeros((0, 3)), np.array(["ä", ""], "O")]
+    arrays = [
+        *map(numbers.astype, kinds),
+        np.float32(2),
+        np.zeros((0, 3)),
+        np.array(["ä", ""], "O"),
+    ]
     weights = [numpy_helper.from_array(np.asarray(a), f"w{i}") for i, a in enumerate(arrays)]
     outputs = [helper.make_tensor_value_info(w.name, w.data_type, w.dims) for w in weights]
     opsets = [helper.make_opsetid("", 21)]
-    source = helper.make_model(helper.make_graph([], "g", [], outputs, weights), opset_imports=opsets)
+    source = helper.make_model(
+        helper.make_graph([], "g", [], outputs, weights), opset_imports=opsets
+    )
     og.save(og.load(source).outputs, tmp_path / "a.onnx", external_data=external_data)
     og.save(og.load(tmp_path / "a.onnx").outputs, tmp_path / "b.onnx")
     assert (tmp_path / "b.onnx.data").exists() == external_data

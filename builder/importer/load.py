@@ -4,13 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import onnx
-from google.protobuf.message import DecodeError
 from onnx import ModelProto, TypeProto
 
 from .. import primitives as P
 from ..conventions import CONSTANT_PREFIX, NOT_SIZE_NAMES
 from ..dtypes import CONTAINER, from_onnx_type
-from ..errors import ModelError
+from ..errors import Error, ModelError
 from ..graph import Graph
 from ..node import bulk_allocation
 from ..reading import Source, read
@@ -69,12 +68,16 @@ def load(source: Source, *, straight_through: bool = False) -> Graph:
             _opsets(model)
             if model.functions:
                 model = inline_functions(model)
-        except (DecodeError, UnicodeError) as error:
+            settle(model.graph, folder)
+            return _build(model, weights)
+        except Error:
+            raise
+        # No list of checks foresees every way in which a file can be damaged.
+        except Exception as error:
             raise ModelError(
-                f"the model is damaged or nested too deeply ({error}). Export it again."
-            ) from None
-        settle(model.graph, folder)
-        return _build(model, weights)
+                f"the model is malformed or nested too deeply ({error!r:.300}). Look for the fault "
+                "with onnx.checker.check_model, or export it again."
+            ) from error
 
 
 def _build(model: ModelProto, stored: Mapping[str, Storage]) -> Graph:
