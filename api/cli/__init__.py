@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from ..builder.errors import Error
-from . import demo, derivatives, inspection, running, viewing
+from . import demo, derivatives, inspection, running, train, viewing
 from .terminal import complain, say, warn
 
 app = typer.Typer(
@@ -30,6 +30,7 @@ for _command in (
     derivatives.jacobian,
     derivatives.hessian,
     derivatives.laplacian,
+    train.train_step,
     running.run,
     running.check,
     inspection.inspect,
