@@ -5,33 +5,26 @@ from __future__ import annotations
 import functools
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import onnx
 from onnx import AttributeProto, GraphProto, NodeProto, TypeProto, helper
 
+from .. import ops
 from .. import primitives as P
 from ..conventions import FORWARD_KEY, ORDER_KEY
 from ..errors import Error, ModelError, UnknownRankError
 from ..node import Origin, next_serial, originating, scope
+from ..primitives import attribute_value as attribute_value
 from ..storage import ProtoStorage
-from ..tensor import Tensor
+from ..tensor import Tensor, UnknownShape
 from .registry import CONSTANT_OPS, IMPORTERS, Importer, NodeInfo, Unsupported
 from .upgrade import UPGRADES, Call
 
 # What an importer may raise when a node is malformed.
 _MALFORMED = (ValueError, TypeError, IndexError, KeyError, AttributeError, ArithmeticError)
-
-
-def attribute_value(attribute: AttributeProto) -> Any:
-    value = helper.get_attribute_value(attribute)
-    if attribute.type == AttributeProto.TENSOR:
-        return ProtoStorage(value).array()
-    if attribute.type == AttributeProto.STRING:
-        return value.decode(errors="replace")
-    if attribute.type == AttributeProto.STRINGS:
-        return tuple(item.decode(errors="replace") for item in value)
-    return tuple(value) if isinstance(value, list) else value
 
 
 def subgraphs_of(node: NodeProto) -> list[GraphProto]:
@@ -68,6 +61,20 @@ def _has_function_body(op_type: str, domain: str, opset: int) -> bool:
     return bool(schema.has_function or schema.has_context_dependent_function)
 
 
+def _has_guessed_dtype(tensor: Tensor) -> bool:
+    """Whether it comes from an unknown operator, of whose result the file says nothing."""
+    source = tensor.dims.tensor.node if isinstance(tensor.dims, UnknownShape) else None
+    if source is None or source.op is not P.Onnx:
+        return False
+    form = source.attrs["form"]
+    return form.obstacle is not None and form.schema() is None and None in form.hints
+
+
+def _is_quantised(call: Call) -> bool:
+    dtype = call.present_inputs[0].dtype if call.present_inputs else None
+    return dtype is not None and dtype.kind in "iu" and dtype.itemsize < 4
+
+
 class Namespace:
     """The values of one graph by name, and how to add those of its nodes.
 
@@ -87,6 +94,8 @@ class Namespace:
     ) -> None:
         self.values, self.opsets, self.hints = values, opsets, hints or {}
         self.strict, self.inner = strict, inner
+        # The nodes of this graph and of those around it, from which a value can be built again.
+        self.protos: tuple[Sequence[NodeProto], ...] = ()
 
     def lookup(self, name: str) -> Tensor:
         if name not in self.values:
@@ -99,13 +108,22 @@ class Namespace:
     def call(self, graph: GraphProto, args: Sequence[Tensor]) -> list[Tensor]:
         """Build a subgraph on `args`."""
         own = {t.name: P.Constant(storage=ProtoStorage(t)) for t in graph.initializer}
-        own.update(zip((each.name for each in graph.input), args, strict=True))
+        names = [each.name for each in graph.input]
+        if len(names) != len(args):
+            # Old files list their initializers among the inputs.
+            names = [name for name in names if name not in own]
+        own.update(zip(names, args, strict=True))
         hints = {info.name: info.type for info in (*graph.value_info, *graph.output)}
         inside = Namespace(ChainMap(own, self.values), self.opsets, hints, self.strict, self.inner)
+        inside.protos = self.protos
         inside.add_nodes(graph.node)
         return [inside.lookup(output.name) for output in graph.output]
 
-    def add_nodes(self, nodes: Iterable[NodeProto]) -> None:
+    def add_nodes(self, nodes: Sequence[NodeProto]) -> None:
+        self.protos += (nodes,)
+        self.build(nodes)
+
+    def build(self, nodes: Iterable[NodeProto]) -> None:
         values = self.values
         with originating(scope.origin):
             for node in nodes:
@@ -138,8 +156,12 @@ class Namespace:
                 call = self._upgraded(call, opset, present)
             opset = P.BASE_OPSET
         entry = IMPORTERS.get((call.domain, call.op_type))
-        obstacle = None
+        obstacle, awaits_types = None, False
         try:
+            if P.USER_RULES and not self.inner and (call.domain, call.op_type) in P.USER_RULES:
+                raise Unsupported("the rule that was given for it is gone.")
+            if call.op_type == "Cast" and any(map(_has_guessed_dtype, call.present_inputs)):
+                raise UnknownRankError("the type of its input is not known.")
             results = self._equivalent(call, entry, opset, present)
             if results is not None:
                 is_kept = entry is None or entry.keep
@@ -150,7 +172,7 @@ class Namespace:
                     return form.spread(outputs, present, None)
                 return [results[i] if flag else None for i, flag in enumerate(present)]
         except (Unsupported, UnknownRankError) as error:
-            obstacle = str(error)
+            obstacle, awaits_types = str(error), isinstance(error, UnknownRankError)
         except ModelError:
             raise
         except (Error, *_MALFORMED) as error:
@@ -159,7 +181,7 @@ class Namespace:
             obstacle = str(error) if isinstance(error, Error) else f"it is malformed ({error})."
             if self.strict:
                 raise ModelError(f"cannot build {call.op_type}: {obstacle}") from None
-        return self._as_it_is(call, opset, names, obstacle)
+        return self._as_it_is(call, opset, names, obstacle, awaits_types)
 
     def _upgraded(self, call: Call, opset: int, present: tuple[bool, ...]) -> Call:
         try:
@@ -184,12 +206,14 @@ class Namespace:
             unknown = ", ".join(sorted(attrs.keys() - entry.attributes))
             raise Unsupported(f"there is no rule for its attribute {unknown}.")
         if entry.wants_node:
-            attrs["node"] = NodeInfo(call.op_type, opset, present, self.call)
+            attrs["node"] = NodeInfo(call.op_type, opset, present, self.call, call, self)
         inputs = list(call.inputs)
         while inputs and inputs[-1] is None:
             inputs.pop()
         returned = entry.function(*inputs, **attrs)
         if returned is None:
+            if _is_quantised(call) and call.op_type != "Size":
+                raise Unsupported("there is no rule for it on quantised integers.")
             return None
         results: Sequence[Any] = (returned,) if isinstance(returned, Tensor) else returned
         if any(
@@ -199,15 +223,33 @@ class Namespace:
         return results
 
     def _as_it_is(
-        self, call: Call, opset: int, names: Sequence[str], obstacle: str | None
+        self, call: Call, opset: int, names: Sequence[str], obstacle: str | None, awaits_types: bool
     ) -> list[Tensor | None]:
-        graphs = [a.g for a in call.attributes if a.HasField("g")]
+        graphs = [g for a in call.attributes for g in ([a.g] if a.HasField("g") else a.graphs)]
         if not call.can_be_kept or any(map(outer_names, graphs)):
             raise ModelError(f"cannot read a {call.op_type} node: {obstacle}")
         present = tuple(map(bool, names))
         hints = () if self.strict else tuple(self.hints.get(name) for name in names if name)
-        form = call.form(opset, present, obstacle, hints)
+        form = replace(call.form(opset, present, obstacle, hints), awaits_types=awaits_types)
         return form.spread(P.Onnx.bind(call.present_inputs, {"form": form}), present, None)
+
+
+def inner_op(op_type: str, *inputs: Tensor | None, **attrs: Any) -> Tensor:
+    """An operator of opset 18 in primitives, as a part of another one."""
+    call = Call(op_type, "", inputs, ops.attribute_protos(attrs))
+    (result,) = Namespace({}, {"": P.BASE_OPSET}, strict=True, inner=True).apply(call, ["y"])
+    assert result is not None
+    return result
+
+
+def import_again(form: P.Form, inputs: Sequence[Tensor]) -> list[Tensor] | None:
+    """The results of a kept node in primitives; None if its derivative is zero."""
+    operands = form.spread(inputs, form.inputs, None)
+    call = Call(form.op_type, form.domain, operands, form.attribute_protos())
+    namespace = Namespace({}, {"": P.BASE_OPSET, form.domain: form.opset}, strict=True, inner=True)
+    entry = IMPORTERS.get((form.domain, form.op_type))
+    results = namespace._equivalent(call, entry, form.opset, form.outputs)
+    return None if results is None else list(compress(results, form.outputs))
 
 
 def expand_function(call: Call, opset: int, present: tuple[bool, ...]) -> list[Any]:

@@ -1,13 +1,22 @@
 """The table of importers, each of which states an ONNX operator in primitives."""
 
+from __future__ import annotations
+
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from onnx import GraphProto
+from onnx import GraphProto, helper
 
+from .. import primitives as P
+from ..dtypes import DType, to_onnx_type
 from ..errors import Error
+from ..node import Tensors
 from ..tensor import Tensor
+
+if TYPE_CHECKING:
+    from .nodes import Namespace
+    from .upgrade import Call
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -26,6 +35,18 @@ class NodeInfo(NamedTuple):
     outputs: tuple[bool, ...]
     # Builds a subgraph where we stand, on the given inputs, and returns its outputs.
     call: Callable[[GraphProto, Sequence[Tensor]], list[Tensor]]
+    # The node itself, and the graph that it stands in.
+    source: Call
+    namespace: Namespace
+
+    def as_it_is(self, *dtypes: DType, obstacle: str | None = None) -> Tensors:
+        """The node in its ONNX form, by default with a derivative of zero.
+
+        `dtypes` are those of the outputs that are present, for where ONNX cannot infer them.
+        """
+        hints = [helper.make_tensor_type_proto(to_onnx_type(dtype), None) for dtype in dtypes]
+        form = self.source.form(self.opset, self.outputs, obstacle, tuple(hints))
+        return P.Onnx.bind(self.source.present_inputs, {"form": form})
 
 
 class Importer(NamedTuple):

@@ -9,9 +9,11 @@ from ..errors import DTypeError, ShapeError
 from ..node import Tensors
 from ..sizes import Dim
 from ..tensor import Tensor
+from ..values import known_array
+from .creation import zeros
 from .gather import take
-from .operands import Operand, as_bool, as_index, as_tensor, constant
-from .shaping import flip, reshape
+from .operands import Operand, as_bool, as_index, as_size, as_tensor, constant
+from .shaping import concatenate, expand_dims, flip, reshape
 
 UNLIMITED = 2**63 - 1
 
@@ -53,8 +55,46 @@ def general_loop(
     Returns the final state and the stacked rows. The state may change shape from step to step.
     """
     limit = reshape(as_index(limit, "a loop"), [])
-    invariants = P.find_invariants(initial, step, limit)
-    return _final_and_stacked(P.loop(limit, as_condition(go, "a loop"), initial, step, invariants))
+    go = as_condition(go, "a loop")
+    body = P.trace_step(initial, step, limit, ranked=True)
+    return _peeled(limit, go, initial, step) if body is None else _bound(limit, go, initial, body)
+
+
+def _bound(
+    limit: Tensor, go: Tensor, initial: Sequence[Tensor], body: Any
+) -> tuple[Tensors, Tensors]:
+    return _final_and_stacked(P.Loop.bind((limit, go, *initial, *body.captures), {"body": body}))
+
+
+def _peeled(
+    limit: Tensor, go: Tensor, initial: Sequence[Tensor], step: Callable[..., Sequence[Tensor]]
+) -> tuple[Tensors, Tensors]:
+    """A loop whose first step stands before it, as that gives the state its rank.
+
+    This is how a sum that starts as the scalar 0 becomes a vector.
+    """
+    count = len(initial)
+    started: list[Tensor] = []
+
+    def run() -> list[Tensor]:
+        go_on, *first = step(constant(0), *initial)
+        state, left = first[:count], limit - 1
+        body = P.trace_step(state, lambda i, *args: step(i + 1, *args), left, ranked=False)
+        final, stacked = _bound(left, go_on, state, body)
+        for row, rest in zip(first[count:], stacked, strict=True):
+            rest = reshape(rest, [rest.shape[0], *row.shape]) if rest.has_rank else rest
+            started.append(concatenate([expand_dims(row, 0), rest]))
+        return [*final, *started]
+
+    def skip() -> list[Tensor]:
+        shapes = ([n if isinstance(n, int) else 0 for n in rows.shape[1:]] for rows in started)
+        empty = (zeros([0, *n], rows.dtype) for n, rows in zip(shapes, started, strict=True))
+        return [*initial, *empty]
+
+    runs = go & (limit > 0)
+    known = known_array(runs)
+    results = tuple(run()) if known is not None and known.all() else P.branch(runs, run, skip)
+    return results[:count], results[count:]
 
 
 def counted_loop(
@@ -88,6 +128,8 @@ def cond(
         return run
 
     outputs = P.branch(as_condition(pred, "cond"), traced(true_fn), traced(false_fn))
+    if not outputs:
+        raise DTypeError("the functions of cond must return a Tensor or a list of them.")
     return _mirror(returned[0], outputs)
 
 
@@ -110,6 +152,8 @@ def while_loop(
         return [goes_on(after), *after]
 
     initial = _listed(init)
+    if not initial:
+        raise DTypeError("while_loop needs a state: a Tensor or a list of them.")
     limit = UNLIMITED if max_steps is None else max_steps
     return _mirror(init, general_loop(limit, goes_on(initial), initial, step)[0])
 
@@ -136,9 +180,9 @@ def scan(
     if any(sequence.ndim == 0 for sequence in sequences) or (not sequences and length is None):
         raise ShapeError("scan needs xs with a first axis to run over, or a length.")
     count: Any = sequences[0].shape[0] if length is None else length
-    if not isinstance(count, Tensor):
-        for sequence in sequences:
-            count = sizes.agree(count, sequence.shape[0], "the lengths in scan")
+    count = as_size(count)
+    for sequence in sequences:
+        count = sizes.agree(count, sequence.shape[0], "the lengths in scan")
     # Reshaping fails at run time if dynamic lengths turn out to differ.
     sequences = [reshape(sequence, [count, *sequence.shape[1:]]) for sequence in sequences]
     rows = []

@@ -1,19 +1,22 @@
 """If and Loop, whose bodies are closed graphs with explicit captures."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from onnx import TypeProto
 
 from .. import sizes
 from ..dtypes import CONTAINER, INT64
 from ..errors import DTypeError, ModelError
 from ..limits import MAX_NESTING
-from ..node import Fresh, Node, Primitive, Signature, Tensors, next_serial, scope
+from ..node import Fresh, Node, Primitive, Signature, Tensors, carriers, next_serial, scope
 from ..storage import ArrayStorage
 from ..tensor import Tensor, UnknownShape
 from ..values import dims_tensor, elements
 from ..walk import ancestors, replay
+from .foreign import without_sizes
 from .layout import Assume
 from .leaves import Constant, Input, Weight, placeholder
 
@@ -31,6 +34,12 @@ class Body:
         self.nodes = [node for node in ancestors(results, self) if node.outputs[0] not in self]
         read = [*(operand for node in self.nodes for operand in node.inputs), *results]
         self.captures = tuple(dict.fromkeys(t for t in read if self._is_outer(t)))
+
+    @functools.cached_property
+    def carried(self) -> frozenset[Tensor]:
+        """The tensors from which a derivative can reach a result."""
+        nodes = ancestors(self.results, self, carriers)
+        return frozenset([*self.results, *(t for node in nodes for t in carriers(node))])
 
     def _is_outer(self, tensor: Tensor) -> bool:
         if tensor.node.op is Input or tensor.node.op is Weight:
@@ -85,8 +94,11 @@ def trace(function: Callable[..., Sequence[Tensor]], *params: tuple[Tensor, Any,
 
 
 def _common_dims(a: Any, b: Any) -> Any:
+    if isinstance(a, TypeProto):
+        b = b.declared if isinstance(b, UnknownShape) else b
+        return a if a == b else without_sizes(a, keep_rank=False)
     if not isinstance(a, tuple) or not isinstance(b, tuple):
-        return a if a is b or not isinstance(a, tuple | UnknownShape) else None
+        return a if a is b else None
     if len(a) != len(b):
         return None
     return tuple(x if x == y else None for x, y in zip(a, b, strict=True))
@@ -112,8 +124,13 @@ def _rebind_if(node: Node, inputs: Tensors) -> Tensors:
     )
 
 
+def _if_carriers(node: Node) -> list[Tensor]:
+    then, otherwise = node.attrs["branches"]
+    return [t for t in node.inputs[1:] if t in then.carried or t in otherwise.carried]
+
+
 # If(condition, *captures)
-If = Primitive("If", _if_signature, carries=slice(1, None), rebind=_rebind_if, opens=True)
+If = Primitive("If", _if_signature, carries=_if_carriers, rebind=_rebind_if, opens=True)
 
 
 def branch(
@@ -187,8 +204,15 @@ def invariant_dims(initial: Tensor, pattern: Any) -> Any:
     return initial.dims if isinstance(pattern, UnknownShape) else pattern
 
 
+def _loop_carriers(node: Node) -> list[Tensor]:
+    body = node.attrs["body"]
+    first_capture = 1 + len(body.params)
+    captures = (capture for capture in node.inputs[first_capture:] if capture in body.carried)
+    return [*node.inputs[2:first_capture], *captures]
+
+
 # Loop(limit, go, *initial state, *captures); see LoopParts.
-Loop = Primitive("Loop", _loop_signature, carries=slice(2, None), rebind=_rebind_loop, opens=True)
+Loop = Primitive("Loop", _loop_signature, carries=_loop_carriers, rebind=_rebind_loop, opens=True)
 
 
 def loop(
@@ -231,10 +255,13 @@ def bodies_of(node: Node) -> tuple[Body, ...]:
     return (node.attrs["body"],) if "body" in node.attrs else bodies
 
 
-def find_invariants(
-    initial: Sequence[Tensor], step: Callable[..., Sequence[Tensor]], like: Tensor
-) -> list[Any]:
-    """The dims of the state that `step` provably keeps, with None for the others."""
+def trace_step(
+    initial: Sequence[Tensor], step: Callable[..., Sequence[Tensor]], like: Tensor, ranked: bool
+) -> Body | None:
+    """The body of a loop, on a state that has only the dims which `step` provably keeps.
+
+    With `ranked`, give up with None where a state changes its rank.
+    """
     invariants = [
         t.dims.declared if isinstance(t.dims, UnknownShape) and t.dtype == CONTAINER else t.dims
         for t in initial
@@ -250,5 +277,8 @@ def find_invariants(
             )
         narrowed = [_common_dims(dims, t.dims) for dims, t in zip(invariants, after, strict=True)]
         if narrowed == invariants:
-            return invariants
+            return body
+        pairs = zip(initial, after, strict=True)
+        if ranked and any(a.has_rank and b.has_rank and a.ndim != b.ndim for a, b in pairs):
+            return None
         invariants = narrowed

@@ -3,14 +3,18 @@
 Each stands only as the twin of a Surrogate, so export never meets it.
 """
 
-from collections.abc import Iterator, Sequence
+from __future__ import annotations
+
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 from ..errors import NotDifferentiableError
 from ..node import Node, Primitive, Signature, Tensors, scope
 from ..tensor import Tensor
+from .control import Body
 
 _straight_through = ContextVar("straight_through", default=False)
 
@@ -40,18 +44,42 @@ Rounding = Primitive("Rounding", _like_first)
 Contents = Primitive("Contents", _like_first, carries=slice(1, None))
 
 
-def _like_results(*inputs: Tensor, results: int, **attrs: Any) -> list[Signature]:
-    return [(result.dtype, result.dims) for result in inputs[:results]]
+def _like_results(*inputs: Tensor, gradient: CustomGradient, **attrs: Any) -> list[Signature]:
+    return [(result.dtype, result.dims) for result in inputs[: gradient.results]]
 
 
-def _custom_carriers(node: Node) -> Sequence[Tensor]:
-    start = node.attrs["results"]
-    return node.inputs[start : start + node.attrs["arguments"] + node.attrs["closed"]]
+@dataclass(frozen=True, eq=False)
+class CustomGradient:
+    """A function and its backward function, as templates that rules build again.
+
+    Both take (*arguments, *draws), where the draws are the function's random numbers. `backward`
+    goes on with (*results, *cotangents), and gives a cotangent for each of `differentiable`.
+    """
+
+    forward: Body
+    backward: Body
+    differentiable: tuple[int, ...]
+    captures: Tensors
+
+    @property
+    def results(self) -> int:
+        return len(self.forward.results)
+
+    def inline(self, body: Body, operands: Tensors, *more: Tensor) -> Tensors:
+        """Build either body on (*arguments, *draws, *captures)."""
+        count = len(self.forward.params)
+        captures = dict(zip(self.captures, operands[count:], strict=True))
+        return body.inline([*operands[:count], *more], captures)
 
 
-# Custom(*results, *arguments, *closed, *captures of `backward`). The derivative in the arguments is
-# the transpose of the body `backward`; in what the function closes over, it is the ordinary one.
-Custom = Primitive("Custom", _like_results, carries=_custom_carriers, opens=True)
+# Custom(*results, *arguments, *draws, *captures). The derivative in the arguments is the transpose
+# of the backward function; in what the function closes over, it is the ordinary one.
+Custom = Primitive(
+    "Custom",
+    _like_results,
+    carries=lambda node: node.inputs[node.attrs["gradient"].results :],
+    opens=True,
+)
 
 NO_FORWARD_MODE = (
     "its backward function is not linear in the cotangent, so it has no forward mode. Use og.grad."
@@ -60,19 +88,16 @@ NO_FORWARD_MODE = (
 
 def _rebind_pullback(node: Node, inputs: Tensors) -> Tensors:
     if scope.rewriter is not None:
-        raise NotDifferentiableError(
-            f"cannot export a tangent of {node.origin.op}: {NO_FORWARD_MODE}"
-        )
+        raise NotDifferentiableError(f"no tangent can pass {node.origin.op}: {NO_FORWARD_MODE}")
     return node.op.bind(inputs, node.attrs)
 
 
-def _pullback_carriers(node: Node) -> Sequence[Tensor]:
-    start = node.attrs["results"]
-    return node.inputs[start : start + sum(node.attrs["moving"])]
-
-
-# Pullback(*zeros like the results, *tangents, *captures of `backward`): the tangents of a Custom
-# whose backward function is not linear. They have no value, and can only be transposed.
+# Pullback(*inputs of a Custom, *tangents of its `moving` arguments): its tangents where the
+# backward function is not linear. They have no value, and can only be transposed.
 Pullback = Primitive(
-    "Pullback", _like_results, carries=_pullback_carriers, rebind=_rebind_pullback, opens=True
+    "Pullback",
+    _like_results,
+    carries=lambda node: node.inputs[-len(node.attrs["moving"]) :],
+    rebind=_rebind_pullback,
+    opens=True,
 )

@@ -1,15 +1,18 @@
 """Nodes that are kept in their ONNX form."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import compress
+from typing import Any, NamedTuple
 
 import onnx
 from onnx import AttributeProto, TypeProto, helper, numpy_helper, shape_inference
 
 from ..dtypes import CONTAINER, FLOAT32, DType, from_onnx_type, is_float, to_onnx_type
-from ..errors import ShapeError
+from ..errors import ShapeError, UnknownRankError
 from ..node import Node, Primitive, Signature, Tensors
 from ..sizes import Dim
+from ..storage import ProtoStorage
 from ..tensor import Tensor, UnknownShape
 from ..values import known_array
 
@@ -19,6 +22,27 @@ _RANDOM = frozenset(
     {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
     | {"Bernoulli", "Multinomial", "Dropout"}
 )
+
+
+class UserRule(NamedTuple):
+    jvp: Callable[..., Any]
+    # (*inputs, **attributes) to a Signature for each output.
+    signatures: Callable[..., Sequence[Signature]] | None
+
+
+# What users have registered with og.jvp_rule, by domain and name.
+USER_RULES: dict[tuple[str, str], UserRule] = {}
+
+
+def attribute_value(attribute: AttributeProto) -> Any:
+    value = helper.get_attribute_value(attribute)
+    if attribute.type == AttributeProto.TENSOR:
+        return ProtoStorage(value).array()
+    if attribute.type == AttributeProto.STRING:
+        return value.decode(errors="replace")
+    if attribute.type == AttributeProto.STRINGS:
+        return tuple(item.decode(errors="replace") for item in value)
+    return tuple(value) if isinstance(value, list) else value
 
 
 @dataclass(frozen=True)
@@ -38,6 +62,8 @@ class Form:
     obstacle: str | None = None
     # For each present output, the type that its file declares, where ONNX cannot infer one.
     hints: tuple[TypeProto | None, ...] = field(default=(), compare=False)
+    # Whether the only obstacle is that too little is known of an input, which may yet be stated.
+    awaits_types: bool = False
 
     def schema(self) -> onnx.defs.OpSchema | None:
         try:
@@ -47,6 +73,14 @@ class Form:
 
     def attribute_protos(self) -> list[AttributeProto]:
         return [AttributeProto.FromString(each) for each in self.attributes]
+
+    def attribute_values(self) -> dict[str, Any]:
+        return {each.name: attribute_value(each) for each in self.attribute_protos()}
+
+    @property
+    def user_rule(self) -> UserRule | None:
+        """The rule that a user gave, which counts only where there is no other derivative."""
+        return None if self.obstacle is None else USER_RULES.get((self.domain, self.op_type))
 
     def spread(self, present: Any, slots: tuple[bool, ...], absent: Any) -> list[Any]:
         """Put the present inputs or outputs in their positions."""
@@ -88,6 +122,9 @@ def _inferred(inputs: Tensors, form: Form, labels: dict[Dim, str]) -> dict[str, 
     )
     node.attribute.extend(form.attribute_protos())
     types = {name: type_proto(t, labels) for name, t in zip(names, inputs, strict=True)}
+    for name, tensor in zip(names, inputs, strict=True):
+        if tensor.dtype == CONTAINER:
+            types[name] = without_sizes(types[name])
     data = {}
     for name, tensor in zip(names, inputs, strict=True):
         may_set_shape = tensor.has_rank and tensor.ndim < 2
@@ -103,9 +140,22 @@ def _inferred(inputs: Tensors, form: Form, labels: dict[Dim, str]) -> dict[str, 
         raise ShapeError(f"{form.op_type} does not accept {list(inputs)}: {error}") from None
 
 
+def without_sizes(container: TypeProto, keep_rank: bool = True) -> TypeProto:
+    """The type of a sequence or an optional, with nothing claimed of the sizes of its tensors."""
+    result = inner = TypeProto.FromString(container.SerializeToString())
+    while (kind := inner.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        inner = getattr(inner, kind).elem_type
+    if kind == "tensor_type":
+        for dim in inner.tensor_type.shape.dim:
+            dim.Clear()
+        if not keep_rank:
+            inner.tensor_type.ClearField("shape")
+    return result
+
+
 def _signature(found: TypeProto, sizes: dict[str, Dim], trusted: bool, guess: DType) -> Signature:
     if not found.HasField("tensor_type"):
-        return (CONTAINER, found) if found.WhichOneof("value") else (guess, None)
+        return (CONTAINER, without_sizes(found)) if found.WhichOneof("value") else (guess, None)
     tensor = found.tensor_type
     dtype = from_onnx_type(tensor.elem_type) if tensor.elem_type else guess
     if not tensor.HasField("shape"):
@@ -120,7 +170,27 @@ def _signature(found: TypeProto, sizes: dict[str, Dim], trusted: bool, guess: DT
     ]
 
 
+def stated_signatures(form: Form, inputs: Sequence[Tensor]) -> list[Signature] | None:
+    """What the user's rule says of the outputs that are present, if it can tell."""
+    rule = form.user_rule
+    if rule is None or rule.signatures is None:
+        return None
+    try:
+        stated = rule.signatures(*form.spread(inputs, form.inputs, None), **form.attribute_values())
+    except UnknownRankError:
+        return None
+    if any(form.outputs[len(stated) :]):
+        raise ShapeError(
+            f"{form.op_type} has {len(form.outputs)} outputs here, and `shapes` of its rule "
+            f"states {len(stated)}."
+        )
+    return list(compress(stated, form.outputs))
+
+
 def _onnx_signature(*inputs: Tensor, form: Form) -> list[Signature]:
+    stated = stated_signatures(form, inputs)
+    if stated is not None:
+        return stated
     labels: dict[Dim, str] = {}
     inferred = _inferred(inputs, form, labels)
     sizes = {label: size for size, label in labels.items()}

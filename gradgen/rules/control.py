@@ -13,10 +13,10 @@ from ...builder import ops
 from ...builder import primitives as P
 from ...builder.dtypes import CONTAINER
 from ...builder.errors import NotDifferentiableError
-from ...builder.node import Node, Tensors
+from ...builder.node import Node, Tensors, carriers
 from ...builder.tensor import Tensor, UnknownShape
 from ...builder.values import elements, shape_of
-from ...builder.walk import replay
+from ...builder.walk import ancestors, replay
 from ..linearize import (
     active_in_loop,
     active_outputs,
@@ -189,6 +189,20 @@ def _row_reads(body: P.Body, wrt: Sequence[Tensor]) -> list[Node]:
     ]
 
 
+def _reached_backwards(parts: P.LoopParts, cts: Tangents) -> list[bool]:
+    """Which states get a cotangent. Zeros for the others could meet an infinite slope."""
+    count, given = len(parts.state), [ct is not None for ct in cts[1:]]
+    flags = [a or b for a, b in zip(given[:count], given[count + len(parts.rows) :], strict=True)]
+    while True:
+        results = [*compress(parts.next_state, flags), *compress(parts.rows, given[count:])]
+        nodes = ancestors(results, parts.body, carriers)
+        read = {*results, *(operand for node in nodes for operand in carriers(node))}
+        grown = [flag or state in read for flag, state in zip(flags, parts.state, strict=True)]
+        if grown == flags:
+            return flags
+        flags = grown
+
+
 def _loop_transpose(node: Node, cts: Tangents, linear: Sequence[bool]) -> Tangents:
     parts = P.LoopParts(node)
     body, count, trips = parts.body, len(parts.state), parts.steps.shape[0]
@@ -202,6 +216,8 @@ def _loop_transpose(node: Node, cts: Tangents, linear: Sequence[bool]) -> Tangen
     ct_final, ct_stacked = cts[1 : 1 + count], cts[1 + count : 1 + count + len(parts.rows)]
     ct_history = cts[1 + count + len(parts.rows) :]
 
+    reached = _reached_backwards(parts, cts)
+
     def step(counter: Tensor, *carried: Tensor) -> list[Tensor]:
         index = trips - 1 - counter
         state = [tangent_placeholder(each) for each in carried[:count]]
@@ -214,7 +230,7 @@ def _loop_transpose(node: Node, cts: Tangents, linear: Sequence[bool]) -> Tangen
             return [None if ct is None else ops.take(ct, index, 0) for ct in stacked]
 
         results = [env.get(result, result) for result in body.results[1:]]
-        seeds = [*carried[:count], *at_step(ct_stacked)]
+        seeds = [*_spread(reached, compress(carried, reached)), *at_step(ct_stacked)]
         wrt = [*state, *summed, *rows]
         found = transpose(results, seeds, wrt, {index, *wrt, *body.captures})
         earlier = [*at_step(ct_history), *carried[count:], *[None] * len(rows)]
@@ -232,7 +248,8 @@ def _loop_transpose(node: Node, cts: Tangents, linear: Sequence[bool]) -> Tangen
         else:
             placed = ops.take_add(rows, positions, source.shape[axis], axis)
         totals[source] = add_tangents(totals.get(source), placed)
-    return [None, None, *final[:count], *(totals.get(capture) for capture in parts.captures)]
+    ct_initial = _spread(reached, compress(final, reached))
+    return [None, None, *ct_initial, *(totals.get(capture) for capture in parts.captures)]
 
 
 TRANSPOSE[P.If] = _if_transpose

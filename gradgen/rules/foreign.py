@@ -1,9 +1,36 @@
-"""Rules of nodes that are kept in their ONNX form."""
+"""Rules of nodes that are kept in their ONNX form, and the rules that users give for them."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from onnx import helper
+
+from ...builder import ops, sizes
 from ...builder import primitives as P
-from ...builder.errors import NotDifferentiableError
+from ...builder.dtypes import CONTAINER, is_float, tangent_dtype, to_onnx_type
+from ...builder.errors import Error, NotDifferentiableError, ShapeError, UnknownRankError
+from ...builder.importer.nodes import import_again
 from ...builder.node import Node, Tensors
-from ..registry import Tangents, node_jvp_rule
+from ...builder.tensor import Tensor, UnknownShape
+from ...builder.values import elements, shape_of
+from ..linearity import nonlinear_nodes
+from ..linearize import Blocked, linearize, tangent_placeholder, zero_tangent
+from ..registry import TRANSPOSE, Tangent, Tangents, add_tangents, node_jvp_rule
+from ..transpose import transpose
+
+_forward_mode = ContextVar("forward_mode", default=False)
+
+
+@contextmanager
+def forward_mode() -> Iterator[None]:
+    """State that the tangents made in the block will be computed, not only transposed."""
+    token = _forward_mode.set(True)
+    try:
+        yield
+    finally:
+        _forward_mode.reset(token)
 
 
 @node_jvp_rule(P.Fused)
@@ -11,6 +38,238 @@ def _fused(node: Node, inputs: Tensors, outputs: Tensors, tangents: Tangents) ->
     return tangents[-len(outputs) :]
 
 
+@node_jvp_rule(P.Rounding)
+def _rounding(node: Node, inputs: Tensors, outputs: Tensors, tangents: Tangents) -> Tangents:
+    if node.attrs["allowed"] or P.is_straight_through():
+        return tangents[:1]
+    raise NotDifferentiableError(
+        "it works on quantised activations, whose true derivative is zero. For the "
+        "straight-through estimator use og.load(model, straight_through=True) or "
+        "--straight-through."
+    )
+
+
+@node_jvp_rule(P.Contents)
+def _contents(node: Node, inputs: Tensors, outputs: Tensors, tangents: Tangents) -> Tangents:
+    raise NotDifferentiableError("its sequence or optional goes where it cannot be followed.")
+
+
+def _with_sizes(tensor: Tensor, dims: Sequence[Any]) -> Tensor:
+    """`tensor` with these dims, where None stands for a size that is read at run time."""
+    if tensor.has_rank:
+        if tensor.ndim != len(dims):
+            raise ShapeError(f"its result is {tensor!r}, and its rule states {list(dims)}.")
+        own = tensor.shape
+    else:
+        found = elements(ops.assume_shape(shape_of(tensor), (len(dims),)))
+        own = tuple(sizes.maximum(size, 0) for size in found)
+    pairs = zip(dims, own, strict=True)
+    return ops.assume_shape(tensor, tuple(size if new is None else new for new, size in pairs))
+
+
+def _declared_rank(dims: UnknownShape) -> int | None:
+    if dims.declared is None or not dims.declared.tensor_type.HasField("shape"):
+        return None
+    return len(dims.declared.tensor_type.shape.dim)
+
+
+def _declare_ranks(outputs: Tensors, found: Sequence[Any]) -> None:
+    for output, dims in zip(outputs, found, strict=True):
+        own = output.dims
+        if (
+            isinstance(own, UnknownShape)
+            and isinstance(dims, tuple)
+            and _declared_rank(own) is None
+        ):
+            code = to_onnx_type(output.dtype)
+            own.declared = helper.make_tensor_type_proto(code, [None] * len(dims))
+
+
+def _ranked(tensor: Tensor) -> Tensor:
+    """`tensor` with its rank, if that follows from shapes that were stated after it was built."""
+    dims = tensor.dims
+    if not isinstance(dims, UnknownShape) or tensor.dtype == CONTAINER:
+        return tensor
+    source = dims.tensor.node
+    if source.op is not P.Onnx:
+        return tensor
+    if _declared_rank(dims) is None and source.attrs["form"].user_rule is not None:
+        stated = P.stated_signatures(source.attrs["form"], list(map(_ranked, source.inputs)))
+        if stated is not None:
+            _declare_ranks(source.outputs, [shape for _, shape in stated])
+    rank = _declared_rank(dims)
+    return tensor if rank is None else _with_sizes(tensor, [None] * rank)
+
+
+def _first_without_rank(node: Node) -> Node:
+    """The node at which the rank that `node` waits for was lost."""
+    while node.op is P.Onnx and node.attrs["form"].awaits_types:
+        unknown = [t.dims for t in node.inputs if isinstance(t.dims, UnknownShape)]
+        unknown = [dims for dims in unknown if _declared_rank(dims) is None]
+        if not unknown:
+            break
+        node = unknown[0].tensor.node
+    return node
+
+
+def _imported_late(node: Node, inputs: Tensors, tangents: Tangents) -> Tangents:
+    form = node.attrs["form"]
+    operands = [P.Identity(_ranked(operand)) for operand in inputs]
+    try:
+        results = import_again(form, operands)
+    except UnknownRankError:
+        cause = _first_without_rank(node)
+        if cause is node or cause.op is not P.Onnx or cause.attrs["form"].schema() is not None:
+            raise NotDifferentiableError(form.obstacle) from None
+        reason = (
+            "later operators need the rank of its result. Declare it in the model's value_info, or "
+            "give og.jvp_rule its shapes."
+        )
+        raise Blocked([(cause.origin, reason)]) from None
+    except Error as error:
+        raise NotDifferentiableError(str(error)) from None
+    if results is None:
+        return [None] * len(node.outputs)
+    _declare_ranks(node.outputs, [result.dims for result in results])
+    seeds = {
+        x: ops.assume_shape(dx, x.dims)
+        for x, dx in zip(operands, tangents, strict=True)
+        if dx is not None
+    }
+    return linearize(results, seeds, set(operands))
+
+
+def fitted(given: Any, like: Tensor, what: str) -> Tensor:
+    """A derivative that a user's function returned, in the dtype and shape of `like`."""
+    if not isinstance(given, Tensor) or not is_float(given.dtype):
+        raise NotDifferentiableError(
+            f"{what} must return float Tensors or None, not {given!r:.60}."
+        )
+    given = ops.astype(given, like.dtype)
+    if given.dims == ():
+        return P.Expand(given, shape_of(like))
+    if given.has_rank and like.has_rank:
+        try:
+            return ops.broadcast_to(given, like.shape)
+        except ShapeError:
+            raise ShapeError(f"{what} returns {given!r} for {like!r}.") from None
+    return given
+
+
+def _by_user_rule(node: Node, inputs: Tensors, outputs: Tensors, tangents: Tangents) -> Tangents:
+    form = node.attrs["form"]
+    operands, results = list(map(_ranked, inputs)), list(outputs)
+    stated = P.stated_signatures(form, operands)
+    if stated is not None:
+        if [dtype for dtype, _ in stated] != [y.dtype for y in outputs]:
+            raise NotDifferentiableError(
+                "its dtypes were not known when it was loaded. Load again."
+            )
+        _declare_ranks(outputs, [dims for _, dims in stated])
+        pairs = zip(outputs, stated, strict=True)
+        results = [_with_sizes(y, dims) if isinstance(dims, tuple) else y for y, (_, dims) in pairs]
+
+    def apply(given: Tangents) -> list[Tangent]:
+        ys = form.spread(results, form.outputs, None)
+        returned = form.user_rule.jvp(
+            ys[0] if len(ys) == 1 else tuple(ys),
+            tuple(form.spread(given, form.inputs, None)),
+            *form.spread(operands, form.inputs, None),
+            **form.attribute_values(),
+        )
+        listed = list(returned) if isinstance(returned, list | tuple) else [returned]
+        if returned is None or any(form.outputs[len(listed) :]):
+            raise NotDifferentiableError(
+                f"its rule must return a tangent for each of its {len(ys)} outputs."
+            )
+        return [
+            None if dy is None else fitted(dy, y, "its rule")
+            for dy, y in zip(listed, ys, strict=False)
+            if y is not None
+        ]
+
+    # The rule runs on stand-ins. Linearizing its result then leaves only primitives that can be
+    # transposed and batched, and drops the terms of the inputs that do not move.
+    holes = [P.placeholder(x) if is_float(x.dtype) else None for x in operands]
+    seeds = {
+        hole: ops.assume_shape(dx, hole.dims)
+        for hole, dx in zip(holes, tangents, strict=True)
+        if hole is not None and dx is not None
+    }
+    if len(seeds) < sum(dx is not None for dx in tangents):
+        raise NotDifferentiableError("a derivative reaches an input of it that is not float.")
+    found, stop = apply(holes), {*operands, *results}
+    present = [dy for dy in found if dy is not None]
+    culprits = nonlinear_nodes(present, [hole for hole in holes if hole is not None], stop)
+    if any(each.op not in (P.Onnx, P.If, P.Loop, P.Custom) for each in culprits):
+        raise NotDifferentiableError(
+            "its rule is not linear in the tangents. A rule may only scale, add and move them."
+        )
+    if culprits:
+        # These may be linear, but only the user knows.
+        real = [
+            None if x is None else ops.astype(seeds[x] if x in seeds else zero_tangent(x), x.dtype)
+            for x in holes
+        ]
+        return [
+            None if dy is None else ops.astype(dy, tangent_dtype(dy.dtype)) for dy in apply(real)
+        ]
+    linear = iter(linearize(present, seeds, stop))
+    return [None if dy is None else next(linear) for dy in found]
+
+
 @node_jvp_rule(P.Onnx)
 def _onnx(node: Node, inputs: Tensors, outputs: Tensors, tangents: Tangents) -> Tangents:
-    raise NotDifferentiableError(node.attrs["form"].obstacle)
+    form = node.attrs["form"]
+    if form.user_rule is not None:
+        return _by_user_rule(node, inputs, outputs, tangents)
+    if form.awaits_types:
+        return _imported_late(node, inputs, tangents)
+    raise NotDifferentiableError(form.obstacle)
+
+
+@node_jvp_rule(P.Custom)
+def _custom(node: Node, inputs: Tensors, outputs: Tensors, tangents: Tangents) -> Tangents:
+    gradient: P.CustomGradient = node.attrs["gradient"]
+    count, first_capture = gradient.results, len(gradient.forward.params)
+    # Copies, so that one tensor can be both an argument and a capture.
+    operands, moves = tuple(map(P.Identity, inputs[count:])), tangents[count:]
+    stop = {*operands, *inputs, *outputs}
+    closed = zip(operands[first_capture:], moves[first_capture:], strict=True)
+    seeds = {x: dx for x, dx in closed if dx is not None}
+    ordinary = linearize(gradient.inline(gradient.forward, operands), seeds, stop)
+    moving = tuple(i for i, slot in enumerate(gradient.differentiable) if moves[slot] is not None)
+    if not moving:
+        return ordinary
+    dxs: list[Any] = [moves[gradient.differentiable[i]] for i in moving]
+    # Where the backward function reads a result, its derivative is again the custom one.
+    results = list(map(P.Surrogate, inputs[:count], outputs))
+    holes = list(map(P.placeholder, results))
+    pulled = gradient.inline(gradient.backward, operands, *results, *holes)
+    pulled = tuple(pulled[i] for i in moving)
+    pushed: Tangents
+    if not nonlinear_nodes(pulled, holes, stop):
+        cts = list(map(tangent_placeholder, results))
+        linear = linearize(pulled, dict(zip(holes, cts, strict=True)), stop)
+        pushed = transpose(linear, dxs, cts, stop)
+    elif _forward_mode.get():
+        raise NotDifferentiableError(P.NO_FORWARD_MODE)
+    else:
+        raw = P.Pullback.bind([*results, *operands, *dxs], {"gradient": gradient, "moving": moving})
+        pushed = [ops.astype(dy, tangent_dtype(dy.dtype)) for dy in raw]
+    return list(map(add_tangents, pushed, ordinary))
+
+
+def _pullback_transpose(node: Node, cts: Tangents, linear: Sequence[bool]) -> Tangents:
+    gradient, moving = node.attrs["gradient"], node.attrs["moving"]
+    results, operands = (
+        node.inputs[: gradient.results],
+        node.inputs[gradient.results : -len(moving)],
+    )
+    filled = [ops.zeros_like(y) if ct is None else ct for ct, y in zip(cts, results, strict=True)]
+    pulled = gradient.inline(gradient.backward, operands, *results, *filled)
+    found = [ops.astype(pulled[i], tangent_dtype(pulled[i].dtype)) for i in moving]
+    return [*[None] * (len(node.inputs) - len(moving)), *found]
+
+
+TRANSPOSE[P.Pullback] = _pullback_transpose

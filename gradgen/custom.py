@@ -1,0 +1,130 @@
+"""Derivatives that users state: rules for operators, and gradients for pieces of graph."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from ..builder import ops
+from ..builder import primitives as P
+from ..builder.dtypes import as_dtype, is_float
+from ..builder.errors import DTypeError, ShapeError
+from ..builder.node import Origin, Signature, next_serial, originating, scope
+from ..builder.tensor import Tensor
+from ..builder.walk import ancestors
+from .rules.foreign import fitted
+
+_Rule = TypeVar("_Rule", bound=Callable[..., Any])
+
+
+def _signature(stated: Any) -> Signature:
+    if isinstance(stated, Tensor):
+        return stated.dtype, stated.dims
+    if not isinstance(stated, tuple) or len(stated) != 2 or not isinstance(stated[1], Sequence):
+        raise DTypeError(
+            f"shapes must give a Tensor or a pair (dtype, shape) an output, not {stated!r:.60}."
+        )
+    dtype, shape = stated
+    return as_dtype(dtype), tuple(None if size is None else ops.as_size(size) for size in shape)
+
+
+def jvp_rule(
+    op_type: str, domain: str = "", *, shapes: Callable[..., Any] | None = None
+) -> Callable[[_Rule], _Rule]:
+    """Register `rule(y, tangents, *inputs, **attributes)` as the derivative of an ONNX operator.
+
+    `y` is the node's output, or a tuple if it has several. `tangents` has a Tensor for each float
+    input and None for the others. The rule returns the tangent of `y`, and must be linear in
+    `tangents`. Reverse mode and all higher orders follow from it.
+
+    Where ONNX cannot infer the outputs, `shapes(*inputs, **attributes)` states them: a Tensor that
+    the output is like, a pair (dtype, shape) with None for an unknown size, or a list of those.
+    """
+    if not isinstance(op_type, str) or not isinstance(domain, str):
+        raise DTypeError('jvp_rule takes the name of an operator, as in @og.jvp_rule("Swish").')
+
+    def signatures(*inputs: Tensor | None, **attrs: Any) -> list[Signature]:
+        assert shapes is not None
+        stated = shapes(*inputs, **attrs)
+        return list(map(_signature, stated if isinstance(stated, list) else [stated]))
+
+    def register(rule: _Rule) -> _Rule:
+        key = "" if domain == "ai.onnx" else domain, op_type
+        P.USER_RULES[key] = P.UserRule(rule, None if shapes is None else signatures)
+        return rule
+
+    return register
+
+
+def _results_and_backward(returned: Any, name: str) -> tuple[Any, list[Tensor], Any]:
+    if not isinstance(returned, tuple) or len(returned) != 2 or not callable(returned[1]):
+        raise DTypeError(f"{name} must return a pair: its result and its backward function.")
+    y, backward = returned
+    results = list(y) if isinstance(y, list | tuple) else [y]
+    if not results or not all(isinstance(t, Tensor) and is_float(t.dtype) for t in results):
+        raise DTypeError(f"the result of {name} must be a float Tensor or a list of them.")
+    return y, results, backward
+
+
+def _cuts(results: Sequence[Tensor], start: int, arguments: Sequence[Tensor]) -> list[Tensor]:
+    """The results as tensors at which the backward function's graph can be cut off."""
+    taken, cuts = set(arguments), []
+    for y in results:
+        is_own = y.node.serial > start and y not in taken and len(y.node.outputs) == 1
+        is_leaf = not y.node.inputs or _draws(y.node)
+        cuts.append(y if is_own and not is_leaf else P.Identity(y))
+        taken.add(y)
+    return cuts
+
+
+def _draws(node: Any) -> bool:
+    if node.op is P.Onnx and node.attrs["form"].is_random:
+        return True
+    return any(_draws(inner) for body in P.bodies_of(node) for inner in body.nodes)
+
+
+def custom_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Give a function of Tensors a gradient of its own.
+
+    `function(*args)` returns `(y, backward)`, and the decorated function returns `y`, a Tensor or a
+    list. `backward` takes a cotangent for each result, and returns a gradient or None for each
+    positional argument that is a Tensor. Tensors that the function closes over keep their ordinary
+    derivative. Forward mode works where `backward` is linear.
+    """
+    name = getattr(function, "__name__", "custom_gradient")
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(a, list | tuple) and any(isinstance(t, Tensor) for t in a) for a in args):
+            raise DTypeError(f"pass the Tensors to {name} one by one, not in a list.")
+        start = next_serial()
+        own = [P.Identity(each) if isinstance(each, Tensor) else each for each in args]
+        arguments = [each for each in own if isinstance(each, Tensor)]
+        y, results, backward = _results_and_backward(function(*own, **kwargs), name)
+        results = _cuts(results, start, arguments)
+        cts = list(map(P.placeholder, results))
+        returned = backward(*cts)
+        pulled = list(returned) if isinstance(returned, list | tuple) else [returned]
+        if len(pulled) != len(arguments):
+            raise ShapeError(
+                f"the backward function of {name} returns {len(pulled)} gradients for "
+                f"{len(arguments)} Tensors. Return None for those that have none."
+            )
+        found = {
+            slot: fitted(ct, x, f"the backward function of {name}")
+            for slot, (ct, x) in enumerate(zip(pulled, arguments, strict=True))
+            if ct is not None and is_float(x.dtype)
+        }
+        # Rules build both functions again, but must not draw their random numbers again.
+        inside = ancestors(results, P.Body(start, tuple(arguments), ()))
+        params = (*arguments, *(t for node in inside if _draws(node) for t in node.outputs))
+        there = P.Body(start, params, tuple(results))
+        back = P.Body(start, (*params, *results, *cts), tuple(found.values()))
+        captures = tuple(dict.fromkeys(there.captures + back.captures))
+        gradient = P.CustomGradient(there, back, tuple(found), captures)
+        draws = map(P.StopGradient, params[len(arguments) :])
+        with originating(scope.origin or Origin(name)):
+            twins = P.Custom.bind([*results, *arguments, *draws, *captures], {"gradient": gradient})
+        outputs = list(map(P.Surrogate, results, twins))
+        return outputs[0] if isinstance(y, Tensor) else type(y)(outputs)
+
+    return wrapper
