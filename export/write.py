@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -62,12 +62,7 @@ def write_model(
     if group:
         group_derivatives(model)
     target = writable_path(path)
-    sources = {s.file for s in initializers.values() if isinstance(s, FileStorage)}
-    place = target.parent.resolve() / target.name
-    # Data files that are read by a model which this write does not replace.
-    in_use = {source.path for source in sources if source.model != place}
-    if place in in_use:
-        raise ModelError(f"{str(target)!r} holds the weights of the model. Choose another path.")
+    data_path = data_file(target, initializers.values())
     try:
         skeleton = memoryview(model.SerializeToString())
     except EncodeError:
@@ -76,7 +71,8 @@ def write_model(
         ) from None
     size = len(skeleton) + sum(storage.nbytes + _OVERHEAD for storage in initializers.values())
     if external_data is None:
-        external_data = bool(sources) or size > PROTOBUF_LIMIT
+        was_external = any(isinstance(each, FileStorage) for each in initializers.values())
+        external_data = was_external or size > PROTOBUF_LIMIT
     moved = {
         name
         for name, storage in initializers.items()
@@ -88,7 +84,6 @@ def write_model(
         with replacing(path) as (file,):
             _write(file, skeleton, list(itertools.starmap(_inline, initializers.items())))
         return [target]
-    data_path = _data_path(place, in_use)
     with replacing(data_path, path) as (data, file):
         entries = [
             _external(name, storage, data, data_path) if name in moved else _inline(name, storage)
@@ -98,7 +93,13 @@ def write_model(
     return [target, target.with_name(data_path.name)]
 
 
-def _data_path(model: Path, in_use: set[Path]) -> Path:
+def data_file(target: Path, storages: Iterable[Storage]) -> Path:
+    """Where a model written to `target` keeps its external data, if it has any."""
+    model = target.parent.resolve() / target.name
+    # Data files that are read by a model which this write does not replace.
+    in_use = {s.file.path for s in storages if isinstance(s, FileStorage) and s.file.model != model}
+    if model in in_use:
+        raise ModelError(f"{str(target)!r} holds the weights of the model. Choose another path.")
     path, attempt = model.with_name(f"{model.name}.data"), 0
     while path.resolve() in in_use:
         attempt += 1
@@ -123,14 +124,20 @@ def _inline(name: str, storage: Storage) -> _Entry:
     return _entry(proto.SerializeToString() + wire.header(wire.RAW_DATA, storage.nbytes), storage)
 
 
-def _external(name: str, storage: Storage, data: BinaryIO, path: Path) -> _Entry:
+def append_external(proto: TensorProto, storage: Storage, data: BinaryIO, path: Path) -> None:
+    """Add the numbers to `data`, the draft of `path`, and point `proto` at them."""
     data.write(bytes(-data.tell() % (_ALIGNMENT if storage.nbytes >= _LEAST_ALIGNED else 64)))
-    proto = _declaration(name, storage)
+    del proto.external_data[:]
     proto.data_location = TensorProto.EXTERNAL
     where = {"location": path.name, "offset": data.tell(), "length": storage.nbytes}
     for key, value in where.items():
         proto.external_data.add(key=key, value=str(value))
     data.writelines(storage.chunks())
+
+
+def _external(name: str, storage: Storage, data: BinaryIO, path: Path) -> _Entry:
+    proto = _declaration(name, storage)
+    append_external(proto, storage, data, path)
     return _entry(proto.SerializeToString())
 
 
