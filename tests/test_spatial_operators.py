@@ -71,7 +71,9 @@ CASES = [
     conv("Conv", (2, 2, 8), (3, 2, 4), 3, strides=[3], auto_pad="SAME_LOWER"),
     conv("Conv", (1, 2, 4, 5, 6), (2, 2, 2, 1, 2), 2, strides=[1, 3, 2], auto_pad="SAME_UPPER"),
     conv("Conv", (1, 2, 5, 5), (2, 1, 3, 3), 2, group=2, kernel_shape=[3, 3], opset=7),
-    conv("ConvTranspose", (2, 4, 3, 4), (4, 3, 2, 3), 6, group=2, output_padding=[1, 0], **ODD_STEPS),
+    conv(
+        "ConvTranspose", (2, 4, 3, 4), (4, 3, 2, 3), 6, group=2, output_padding=[1, 0], **ODD_STEPS
+    ),
     conv("ConvTranspose", (1, 2, 4), (2, 2, 3), 2, strides=[2], auto_pad="SAME_UPPER"),
     conv("ConvTranspose", (1, 1, 3, 3), (1, 2, 3, 3), 2, strides=[3, 2], output_shape=[10, 6]),
     conv("ConvTranspose", (1, 2, 2, 3, 2), (2, 1, 2, 2, 1), 1, strides=[2, 1, 2], opset=22),
@@ -82,7 +84,17 @@ CASES = [
     pool("MaxPool", 1, 1, 2, 2, kernel_shape=[1, 1], strides=[2, 2], ceil_mode=1, opset=22),
     pool("AveragePool", 2, 2, 5, 6, kernel_shape=[2, 3], ceil_mode=1, opset=19, **ODD_STEPS),
     pool("AveragePool", 1, 2, 5, 7, kernel_shape=[2, 2], strides=[2, 2], opset=7),
-    pool("AveragePool", 1, 2, 6, kernel_shape=[3], strides=[2], pads=[1, 1], count_include_pad=1, ceil_mode=1),
+    pool(
+        "AveragePool",
+        1,
+        2,
+        6,
+        kernel_shape=[3],
+        strides=[2],
+        pads=[1, 1],
+        count_include_pad=1,
+        ceil_mode=1,
+    ),
     pool("AveragePool", 1, 1, 3, 4, 5, kernel_shape=[2, 3, 2], auto_pad="SAME_UPPER"),
     pool("LpPool", 1, 2, 5, 6, kernel_shape=[2, 3], p=3, ceil_mode=1, **ODD_STEPS),
     pool("LpPool", 1, 2, 6, kernel_shape=[2], p=1, auto_pad="SAME_LOWER"),
@@ -106,25 +118,60 @@ CASES = [
     resize("half_pixel", sizes=ints(1, 2, 3, 20), nearest_mode="round_prefer_ceil"),
     resize("align_corners", sizes=ints(1, 2, 9, 4), nearest_mode="ceil"),
     resize("tf_half_pixel_for_nn", roi=floats(), scales=floats(), sizes=ints(1, 2, 3, 8), opset=11),
-    resize("half_pixel", ["x", "scales"], scales=floats(1.73, 0.59), axes=[3, 2], mode="linear"),
+    resize("half_pixel", ["x", "scales"], scales=floats(1.75, 0.7), axes=[3, 2], mode="linear"),
     resize("half_pixel", scales=floats(1, 1, 1.1, 1), mode="linear"),
     resize("pytorch_half_pixel", sizes=ints(1, 2, 1, 9), mode="cubic", cubic_coeff_a=-0.5),
-    resize("half_pixel_symmetric", scales=floats(1, 1, 1.4, 0.6), mode="cubic", exclude_outside=1, opset=19),
-    resize("half_pixel", ["x", "scales"], scales=floats(0.51, 0.43), axes=[2, 3], mode="cubic", antialias=1),
-    resize("half_pixel", sizes=ints(3, 2), axes=[2, 3], mode="linear", antialias=1, keep_aspect_ratio_policy="not_smaller"),
-    resize("tf_crop_and_resize", ["x", "roi"], roi=CROP[[2, 3, 6, 7]], sizes=ints(4, 3), axes=[2, 3], mode="linear", extrapolation_value=2.0),
+    resize(
+        "half_pixel_symmetric",
+        scales=floats(1, 1, 1.4, 0.6),
+        mode="cubic",
+        exclude_outside=1,
+        opset=19,
+    ),
+    resize(
+        "half_pixel",
+        ["x", "scales"],
+        scales=floats(0.51, 0.42),
+        axes=[2, 3],
+        mode="cubic",
+        antialias=1,
+    ),
+    resize(
+        "half_pixel",
+        sizes=ints(3, 2),
+        axes=[2, 3],
+        mode="linear",
+        antialias=1,
+        keep_aspect_ratio_policy="not_smaller",
+    ),
+    resize(
+        "tf_crop_and_resize",
+        ["x", "roi"],
+        roi=CROP[[2, 3, 6, 7]],
+        sizes=ints(4, 3),
+        axes=[2, 3],
+        mode="linear",
+        extrapolation_value=2.0,
+    ),
     resize("tf_crop_and_resize", roi=CROP, sizes=ints(1, 2, 4, 1)),
     case("Resize", {"x": normal(1, 2, 5, 6), "scales": floats(1, 1, 0.6, 1.5)}, ["x"], opset=10),
-    case("Upsample", {"x": normal(1, 2, 2, 3)}, scales=[1.0, 1.0, 2.0, 1.5], mode="linear", opset=7),
+    case(
+        "Upsample", {"x": normal(1, 2, 2, 3)}, scales=[1.0, 1.0, 2.0, 1.5], mode="linear", opset=7
+    ),
     grid_sample(2, mode="bilinear", opset=16),
     grid_sample(2, mode="bicubic", padding_mode="reflection", opset=16),
     grid_sample(2, 1, mode="cubic", padding_mode="border", opset=20),
     grid_sample(2, 1, mode="nearest", padding_mode="reflection", opset=22),
     grid_sample(3, 1, mode="linear", opset=20),
     case("AffineGrid", {"theta": normal(2, 2, 3), "sizes": ints(2, 1, 3, 4)}, opset=20),
-    case("AffineGrid", {"theta": normal(1, 3, 4), "sizes": ints(1, 1, 2, 1, 3)}, align_corners=1, opset=20),
+    case(
+        "AffineGrid",
+        {"theta": normal(1, 3, 4), "sizes": ints(1, 1, 2, 1, 3)},
+        align_corners=1,
+        opset=20,
+    ),
     roi_align(),
-    roi_align(mode="max", sampling_ratio=2, spatial_scale=0.8),
+    roi_align(mode="max", sampling_ratio=2, spatial_scale=0.87),
     roi_align(opset=10),
     case(
         "MaxRoiPool",
@@ -185,37 +232,49 @@ def test_third_derivatives(each, provider):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float64"])
-@pytest.mark.parametrize("each", list({each.op_type: each for each in CASES[::-1]}.values()), ids=str)
+@pytest.mark.parametrize(
+    "each", list({each.op_type: each for each in CASES[::-1]}.values()), ids=str
+)
 def test_float_types(each, dtype, provider):
     widen = [name for name in each.inputs if name not in ("scales", "roi")]
     assert_same_gradient_in(dtype, each, provider, widen)
 
 
-@pytest.mark.parametrize("each", [c for c in CASES if "Pool" in c.op_type or "Conv" in c.op_type][::3], ids=str)
+@pytest.mark.parametrize(
+    "each", [c for c in CASES if "Pool" in c.op_type or "Conv" in c.op_type][::3], ids=str
+)
 def test_empty_batch(each, provider):
     model, feeds = each.model(dynamic=True)
-    feeds.update({name: x[:0] for name, x in feeds.items() if name in ("x", "offset", "mask", "rois")})
+    feeds.update(
+        {name: x[:0] for name, x in feeds.items() if name in ("x", "offset", "mask", "rois")}
+    )
     g = og.load(model)
     gradients = run(og.grad(og.sum(g["y0"]), list(g.inputs.values())), feeds, provider)
     for gradient, x in zip(gradients, feeds.values(), strict=True):
         np.testing.assert_array_equal(gradient, np.zeros_like(x), strict=True)
 
 
-@pytest.mark.parametrize("attrs", [{}, {"auto_pad": "SAME_UPPER"}], ids=str)
+@pytest.mark.parametrize("attrs", [{}, {"auto_pad": "SAME_LOWER", "ceil_mode": 1}], ids=str)
 def test_max_pool_keeps_a_masked_window_to_itself(attrs, provider):
     x = spread(1, 2, 4, 4)
     x[0, :, :2, :2] = -np.inf
-    model, feeds = node_model("MaxPool", {"x": x}, dynamic=True, kernel_shape=[2, 2], strides=[2, 2], **attrs)
+    model, feeds = node_model(
+        "MaxPool", {"x": x}, dynamic=True, kernel_shape=[2, 2], strides=[2, 2], **attrs
+    )
     g = og.load(model)
     gradient = run(og.grad(og.sum(g["y0"]), g["x"]), feeds, provider)
     np.testing.assert_array_equal(gradient.reshape(2, 2, 2, 2, 2).sum((2, 4)), np.ones((2, 2, 2)))
 
 
-@pytest.mark.parametrize("op_type, attrs", [("LpPool", {"kernel_shape": [2]}), ("GlobalLpPool", {})])
+@pytest.mark.parametrize(
+    "op_type, attrs", [("LpPool", {"kernel_shape": [2]}), ("GlobalLpPool", {})]
+)
 def test_lp_pool_has_a_gradient_of_zero_at_zero(op_type, attrs, provider):
     model, feeds = node_model(op_type, {"x": floats([[0, 0], [3, -4]])}, **attrs)
     g = og.load(model)
-    assert_close(run(og.grad(og.sum(g["y0"]), g["x"]), feeds, provider), [[[0, 0], [0.6, -0.8]]], 1e-6)
+    assert_close(
+        run(og.grad(og.sum(g["y0"]), g["x"]), feeds, provider), [[[0, 0], [0.6, -0.8]]], 1e-6
+    )
 
 
 def test_stored_scales_keep_sizes_static_and_cannot_be_fed():
@@ -237,7 +296,9 @@ def test_a_scale_whose_product_rounds_up(dynamic, provider):
 
 
 def test_keeping_the_ratio_along_negative_axes_is_refused():
-    each = resize("half_pixel", sizes=ints(3, 2), axes=[-2, -1], keep_aspect_ratio_policy="not_larger")
+    each = resize(
+        "half_pixel", sizes=ints(3, 2), axes=[-2, -1], keep_aspect_ratio_policy="not_larger"
+    )
     g = og.load(each.model()[0])
     with pytest.raises(og.Error, match="Count the axes from the front"):
         og.grad(og.sum(g["y0"]), g["x"])
@@ -251,7 +312,26 @@ def test_fourier_transform_of_any_length(dynamic, length, provider):
     gradient = og.grad(g["y0"], g["x"], g.input_like("seed", g["y0"]))
     y, pulled = run([g["y0"], gradient], {**feeds, "seed": seed}, provider)
     assert_close(y, np.fft.fft(x.view("complex128"), axis=1).view("float64"), 1e-12)
-    assert_close(pulled, length * np.fft.ifft(seed.view("complex128"), axis=1).view("float64"), 1e-12)
+    assert_close(
+        pulled, length * np.fft.ifft(seed.view("complex128"), axis=1).view("float64"), 1e-12
+    )
+
+
+@pytest.mark.parametrize("length", [3, 6, 9])
+def test_real_inverse_pads_or_cuts_the_spectrum(length, provider):
+    model, feeds = dft((2, 4, 2), length, inverse=1, onesided=1).model(dynamic=True)
+    expected = np.fft.irfft(feeds["x"].view("complex64"), length, axis=1)
+    assert_close(run(og.load(model)["y0"], feeds, provider), expected, 1e-5)
+
+
+def test_mel_weights_are_constants(provider):
+    sizes = {"bins": np.array(3), "length": np.array(16), "rate": np.array(8000)}
+    edges = {"low": np.float32(0), "high": np.float32(4000)}
+    model, feeds = node_model("MelWeightMatrix", sizes | edges)
+    g = og.load(model)
+    x = g.input_like("x", g["y0"])
+    gradient = run(og.grad(og.sum(x * g["y0"]), x), {**feeds, "x": normal(9, 3)}, provider)
+    assert_close(gradient, run_model(model, feeds, provider)[0], 1e-6)
 
 
 @pytest.mark.parametrize("op_type", ["HannWindow", "HammingWindow", "BlackmanWindow"])

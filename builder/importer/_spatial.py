@@ -94,9 +94,15 @@ def per_channel(values: Tensor, like: Tensor) -> Tensor:
 
 
 def written_as(
-    op_type: str, inputs: Sequence[Tensor | None], result: Tensor, opset: int = P.BASE_OPSET, **attrs: Any
+    op_type: str,
+    inputs: Sequence[Tensor | None],
+    result: Tensor,
+    opset: int = P.BASE_OPSET,
+    **attrs: Any,
 ) -> Tensor:
     """`result`, which export writes as this one node unless a derivative needs its insides."""
     attributes = ops.serialized(ops.attribute_protos(attrs))
-    form = P.Form(op_type, "", opset, attributes, tuple(each is not None for each in inputs), (True,))
+    form = P.Form(
+        op_type, "", opset, attributes, tuple(each is not None for each in inputs), (True,)
+    )
     return P.Fused.bind([*(each for each in inputs if each is not None), result], {"form": form})[0]

@@ -61,7 +61,9 @@ def _col2im(
     pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Tensor:
-    image, block = (tuple(sizes.maximum(n, 0) for n in elements(t)) for t in (image_shape, block_shape))
+    image, block = (
+        tuple(sizes.maximum(n, 0) for n in elements(t)) for t in (image_shape, block_shape)
+    )
     window = window_of(len(image), strides, dilations, pads)
     positions = window.positions(image, block)
     padded = [n + lo + hi for n, lo, hi in zip(image, window.before, window.after, strict=True)]
@@ -69,7 +71,9 @@ def _col2im(
     for size, places in zip(padded, tap_places(window, block, positions), strict=True):
         index = index * size + places
     leading = (x.shape[0], x.shape[1] // product(block))
-    sums = ops.take_add(ops.reshape(x, (*leading, index.size)), ops.flatten(index), product(padded), 2)
+    sums = ops.take_add(
+        ops.reshape(x, (*leading, index.size)), ops.flatten(index), product(padded), 2
+    )
     cuts = {2 + i: (window.before[i], n, 1) for i, n in enumerate(image)}
     return ops.narrow_axes(ops.reshape(sums, (*leading, *padded)), cuts)
 

@@ -9,12 +9,24 @@ from ..sizes import Dim, product
 from ..tensor import Tensor
 from ..values import sizes_tensor
 from ._sampling import size_of
-from .registry import NodeInfo, constant_ops, importer
+from ._spatial import written_as
+from .registry import NodeInfo, importer
 
 # Up to this static length, one product with the whole matrix is quickest.
 _LONGEST_DENSE = 1024
 
-constant_ops("HannWindow HammingWindow BlackmanWindow MelWeightMatrix")
+
+@importer("HannWindow", "HammingWindow", "BlackmanWindow", keep=False)
+def _window(size: Tensor, *, node: NodeInfo, **attrs: int) -> Tensor:
+    (window,) = ops.constant_op(node.op_type, size, outputs=1, **attrs)
+    return ops.assume_shape(window, (size_of(size),))
+
+
+@importer("MelWeightMatrix", keep=False)
+def _mel_weight_matrix(bins: Tensor, length: Tensor, *others: Tensor, **attrs: int) -> Tensor:
+    # The edges are rounded to whole bins, so the derivative in them is 0.
+    (matrix,) = ops.constant_op("MelWeightMatrix", bins, length, *others, outputs=1, **attrs)
+    return ops.assume_shape(matrix, (size_of(length) // 2 + 1, size_of(bins)))
 
 
 def _phasors(turns: Tensor, period: Dim, dtype: DType) -> Tensor:
@@ -83,22 +95,15 @@ def _transform(x: Tensor, length: Dim, inverse: int, onesided: int) -> Tensor:
     return ops.astype(y / length if inverse else y, x.dtype)
 
 
-@importer("DFT")
-def _dft(
-    x: Tensor,
-    dft_length: Tensor | None = None,
-    axis_input: Tensor | None = None,
-    *,
-    node: NodeInfo,
-    axis: int = 1,
-    inverse: int = 0,
-    onesided: int = 0,
+def _along(
+    x: Tensor, chosen: Dim, dft_length: Tensor | None, inverse: int, onesided: int
 ) -> Tensor:
     def along_last(signal: Tensor) -> Tensor:
         length = 2 * (signal.shape[-2] - 1) if inverse and onesided else signal.shape[-2]
-        return _transform(signal, length if dft_length is None else size_of(dft_length), inverse, onesided)
+        return _transform(
+            signal, length if dft_length is None else size_of(dft_length), inverse, onesided
+        )
 
-    chosen = axis if node.opset < 20 else -2 if axis_input is None else ops.as_size(axis_input)
     if isinstance(chosen, int):
         if ops.as_axis(chosen, x.ndim) == x.ndim - 1:
             raise ShapeError("the last axis of a DFT holds the real and imaginary parts.")
@@ -109,6 +114,37 @@ def _dft(
     y = ops.swapaxes(along_last(ops.swapaxes(ops.reshape(x, [*split, x.shape[-1]]), 1, 2)), 1, 2)
     changed = ops.as_shape(ops.where(ops.equal(side, 0), y.shape[1], shape))
     return ops.reshape(y, [*(sizes.maximum(n, 0) for n in changed), y.shape[-1]])
+
+
+@importer("DFT", keep=False)
+def _dft(
+    x: Tensor,
+    dft_length: Tensor | None = None,
+    axis_input: Tensor | None = None,
+    *,
+    node: NodeInfo,
+    axis: int = 1,
+    inverse: int = 0,
+    onesided: int = 0,
+) -> Tensor:
+    is_old = node.opset < 20
+    chosen = axis if is_old else -2 if axis_input is None else ops.as_size(axis_input)
+    y = _along(x, chosen, dft_length, inverse, onesided)
+    if inverse and onesided and dft_length is not None:
+        # ONNX Runtime's kernel is wrong where this length pads or cuts the spectrum.
+        return y
+    inputs = [x, dft_length, axis_input]
+    while inputs[-1] is None:
+        inputs.pop()
+    return written_as(
+        "DFT",
+        inputs,
+        y,
+        node.opset,
+        axis=axis if is_old else None,
+        inverse=inverse,
+        onesided=onesided,
+    )
 
 
 @importer("STFT")

@@ -1,7 +1,7 @@
 """Pooling.
 
 ONNX's shape inference and ONNX Runtime disagree about some uses of ceil_mode and auto_pad, so both
-are restated as plain margins, and only such nodes are written.
+are restated as margins, and only nodes on which the two agree are written.
 """
 
 import functools
@@ -27,7 +27,7 @@ from ._spatial import (
     written_as,
 )
 from .convolution import AUTO_PADS
-from .registry import NodeInfo, importer
+from .registry import NodeInfo, Unsupported, importer
 
 
 class _Pool(NamedTuple):
@@ -38,12 +38,18 @@ class _Pool(NamedTuple):
     after: Shape
     # The margin at the end with which rounding down gives the operator's number of positions.
     reached: Shape
+    # The auto_pad that gives these margins, where there is no doubt about its meaning.
+    automatic: str | None = None
 
     def attributes(self) -> dict[str, Any] | None:
         """Those of a node without ceil_mode, if ONNX Runtime accepts its margins."""
         window = as_window(self.steps, self.before, self.reached)
         if window is None:
-            return None
+            if self.automatic is None:
+                return None
+            return dict(
+                kernel_shape=self.kernel, strides=self.steps.strides, auto_pad=self.automatic
+            )
         pads = window.before + window.after
         if any(pad >= size for pad, size in zip(pads, self.kernel * 2, strict=True)):
             return None
@@ -75,6 +81,12 @@ def _pool(
     before: Shape = window.before
     after: Shape = window.after
     if auto_pad.startswith("SAME"):
+        steps = zip(kernel, window.strides, window.dilations, strict=True)
+        if ceil_mode and any(1 < size < step and gap > 1 for size, step, gap in steps):
+            raise Unsupported(
+                "auto_pad with ceil_mode, a dilation and a stride beyond the kernel has no agreed "
+                "meaning. Give the node explicit pads."
+            )
         # ONNX Runtime leaves the dilation out of this.
         totals = same_padding(x.shape[2:], kernel, window.strides)
         before = tuple(half_towards_zero(n + (auto_pad == "SAME_LOWER")) for n in totals)
@@ -84,7 +96,11 @@ def _pool(
         # The last window must start before the margin at the end does.
         axes = zip(after, window.strides, window.spans(kernel), strict=True)
         reached = tuple(sizes.minimum(hi + step - 1, span - 1) for hi, step, span in axes)
-    return _Pool(kernel, unpadded(window), before, after, reached)
+    covers = all(size >= step for size, step in zip(kernel, window.strides, strict=True))
+    is_plain = (
+        auto_pad.startswith("SAME") and covers and not ceil_mode and max(window.dilations) == 1
+    )
+    return _Pool(kernel, unpadded(window), before, after, reached, auto_pad if is_plain else None)
 
 
 def _window_sums(x: Tensor, pool: _Pool) -> Tensor:
@@ -115,8 +131,7 @@ def _taps(x: Tensor, pool: _Pool, axis: int) -> Tensor:
 def _window_counts(x: Tensor, pool: _Pool, include_margins: bool) -> Tensor:
     counts = ops.constant(1)
     for axis, size in enumerate(x.shape[2:]):
-        after = sizes.maximum(pool.after[axis], 0)
-        low, high = (-pool.before[axis], after) if include_margins else (0, 0)
+        low, high = (-pool.before[axis], pool.after[axis]) if include_margins else (0, 0)
         if (low, high) == (-pool.before[axis], pool.reached[axis]):
             counts = counts * pool.kernel[axis]
             continue
@@ -143,7 +158,11 @@ def _average_pool(
     counts = _window_counts(x, pool, bool(count_include_pad))
     y = ops.astype(sums / ops.astype(counts, sums.dtype), x.dtype)
     attrs = pool.attributes()
-    if attrs is None or attrs["dilations"] or (count_include_pad and pool.reached != pool.after):
+    if (
+        attrs is None
+        or attrs.get("dilations")
+        or (count_include_pad and pool.reached != pool.after)
+    ):
         return y
     return written_as("AveragePool", [x], y, count_include_pad=count_include_pad, **attrs)
 
@@ -186,11 +205,13 @@ def _winners(x: Tensor, pool: _Pool) -> Tensor:
         return ops.assume_shape(ops.constant_op("MaxPool", x, outputs=2, **attrs)[1], shape)
     # Counting from 1 leaves 0 for the margins.
     places = with_margins(ops.reshape(ops.iota(x.size) + 1, x.shape), pool.before, pool.reached)
-    filled = ops.where(
-        places > 0, with_margins(ops.astype(x, "float64"), pool.before, pool.reached), -math.inf
-    )
+    # A margin must lose even to an element of -inf.
+    finite = ops.maximum(ops.astype(x, "float64"), -1e308)
+    filled = ops.where(places > 0, with_margins(finite, pool.before, pool.reached), -math.inf)
     zeros = pool.steps.before
-    inner = _winners(filled, pool._replace(before=zeros, after=zeros, reached=zeros))
+    inner = _winners(
+        filled, pool._replace(before=zeros, after=zeros, reached=zeros, automatic=None)
+    )
     return ops.take(ops.flatten(places), inner, 0) - 1
 
 

@@ -150,7 +150,9 @@ def _smoothing_taps(coordinate: Tensor, scale: Tensor, mode: str, a: float) -> T
     """The taps of a filter that widens as the image shrinks. Their weights do not add up to 1."""
     shrink = ops.where(scale < 1, scale, 1)
     reach = (2 if mode == "cubic" else 1) / shrink
-    index = as_pixel(ops.floor(coordinate - reach)) + ops.iota(size_of(ops.ceil(2 * reach)), 0, 2) + 1
+    index = (
+        as_pixel(ops.floor(coordinate - reach)) + ops.iota(size_of(ops.ceil(2 * reach)), 0, 2) + 1
+    )
     offset = (coordinate - ops.astype(index, coordinate.dtype)) * shrink
     # Unlike abs, this keeps the slope at 0.
     distance = ops.where(offset < 0, -offset, offset)

@@ -50,7 +50,9 @@ def _grid_sample(
         index, weight = taps_around(coordinate, mode)
         if padding_mode == "reflection":
             index = _reflected(index, size, align_corners)
-        taps.append(Taps(ops.clip(index, 0, size - 1) if padding_mode == "border" else index, weight))
+        taps.append(
+            Taps(ops.clip(index, 0, size - 1) if padding_mode == "border" else index, weight)
+        )
     y = interpolated(wide, taps) if padding_mode == "zeros" else interpolated_inside(wide, taps)
     return ops.astype(ops.reshape(y.mT, (batch, channels, *places)), x.dtype)
 
@@ -97,7 +99,9 @@ def _bin_taps(
     coordinate = start + ops.astype(ops.iota(bins), step.dtype) * step + within
     index, weight = taps_around(ops.clip(coordinate, 0, length - 1), "linear")
     assert weight is not None
-    is_near = (coordinate >= -1) & (coordinate <= length) & (step > 0 if most != sampling_ratio else True)
+    is_near = (
+        (coordinate >= -1) & (coordinate <= length) & (step > 0 if most != sampling_ratio else True)
+    )
     return Taps(ops.clip(index, 0, length - 1), ops.where(is_near, weight, 0)), is_used, count
 
 
@@ -115,7 +119,9 @@ def _roi_align(
     spatial_scale: float = 1.0,
 ) -> Tensor:
     transform = coordinate_transformation_mode
-    is_centred = choice(transform, "transformation", "half_pixel", "output_half_pixel") == "half_pixel"
+    is_centred = (
+        choice(transform, "transformation", "half_pixel", "output_half_pixel") == "half_pixel"
+    )
     is_mean = choice(mode, "mode", "avg", "max") == "avg"
     regions, bins = rois.shape[0], (output_height, output_width)
     corners = ops.reshape(ops.widened(rois), [regions, 4]) * spatial_scale
