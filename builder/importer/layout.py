@@ -122,6 +122,8 @@ def _is_computed_from_dims(size: Dim) -> bool:
 
 @importer("Flatten", keep=False)
 def _flatten(x: Tensor, *, axis: int = 1) -> Tensor:
+    if not x.has_rank:
+        return _like_raw("Flatten", x, rank=2, axis=axis)
     return ops.reshape(x, [product(x.shape[:axis]), product(x.shape[axis:])])
 
 

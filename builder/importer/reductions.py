@@ -7,7 +7,7 @@ from .. import primitives as P
 from ..dtypes import FLOAT64, INT64, is_float
 from ..sizes import Dim, product
 from ..tensor import Tensor
-from ..values import elements, known_ints, sizes_tensor
+from ..values import elements, known_ints, shape_of, sizes_tensor
 from .registry import NodeInfo, Unsupported, importer
 
 _Reduction = Callable[[Tensor, Sequence[int]], Tensor]
@@ -74,8 +74,12 @@ def _reduce(
 ) -> Tensor:
     reduction = _REDUCTIONS[node.op_type]
     static = () if axes is None or axes.dims == (0,) else known_ints(axes)
-    if static == () and not x.has_rank and not keepdims and not noop_with_empty_axes:
-        x = ops.flatten(x)
+    if static == () and not x.has_rank and not noop_with_empty_axes:
+        total = _reduce(ops.flatten(x), keepdims=0, node=node)
+        if not keepdims:
+            return total
+        (ones,) = ops.constant_op("Reshape", total, ops.ones_like(shape_of(x)))
+        return P.Reshape(total, shape_of(ones))
     if static is None and axes is not None and x.ndim:
         empty_is_all = not noop_with_empty_axes
         result = _over_dynamic_axes(reduction, ops.widened(x), axes, bool(keepdims), empty_is_all)

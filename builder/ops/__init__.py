@@ -7,6 +7,7 @@ from ..tensor import METHODS
 from .arithmetic import *  # noqa: F403
 from .control import *  # noqa: F403
 from .creation import *  # noqa: F403
+from .einsum import *  # noqa: F403
 from .gather import *  # noqa: F403
 from .linalg import *  # noqa: F403
 from .nn import *  # noqa: F403

@@ -7,7 +7,7 @@ import numpy as np
 from .. import primitives as P
 from .. import sizes
 from ..dtypes import BOOL, INT64
-from ..errors import DTypeError, ShapeError
+from ..errors import DTypeError, Error, ShapeError
 from ..sizes import Dim, Shape, Size, product
 from ..tensor import Tensor
 from ..values import elements, sizes_tensor
@@ -84,12 +84,25 @@ def _in_dtype_of(x: Tensor, value: Operand) -> Tensor:
     return value
 
 
-def put_along_axis(x: Operand, indices: Operand, values: Operand, axis: int) -> Tensor:
-    """A copy of x with `values` at `indices` along `axis`. Of repeated indices the last wins."""
+def put_along_axis(
+    x: Operand, indices: Operand, values: Operand, axis: int, reduce: str = "assign"
+) -> Tensor:
+    """A copy of x with `values` at `indices` along `axis`.
+
+    Of repeated indices the last wins. With `reduce="add"` the values are added to x instead.
+    """
+    if reduce not in ("assign", "add"):
+        raise Error(
+            f"put_along_axis can 'assign' or 'add', not {reduce!r}. For a product, maximum or "
+            "minimum, use og.op('ScatterElements', ..., reduction=...)."
+        )
     x = as_tensor(x)
     index, axis = _index_along(x, indices, axis, "put_along_axis")
     index = broadcast_to(index, P.replace_axes(x.shape, [axis], [index.shape[axis]]))
-    return overwrite_along(x, index, broadcast_to(_in_dtype_of(x, values), index.shape), axis)
+    updates = broadcast_to(_in_dtype_of(x, values), index.shape)
+    if reduce == "add":
+        return x + P.TakeAlongAdd(updates, index, sizes_tensor(x.shape), axis=axis)
+    return overwrite_along(x, index, updates, axis)
 
 
 def _nd_index(x: Tensor, index: Operand, what: str) -> Tensor:

@@ -28,15 +28,17 @@ def _comparable(x: Tensor) -> Tensor:
 
 def _top_indices(x: Tensor, k: Dim, axis: int, largest: bool) -> Tensor:
     x = _comparable(x)
+    if k == 0:
+        return zeros(P.replace_axes(x.shape, [axis], [0]), INT64)
     _, index = constant_op("TopK", x, sizes_tensor([k]), outputs=2, axis=axis, largest=largest)
     return assume_shape(index, P.replace_axes(x.shape, [axis], [k]))
 
 
 def topk(
-    x: Operand, k: Dim | Tensor, axis: int = -1, largest: bool = True
+    x: Operand, k: Dim | Tensor, axis: int | None = -1, largest: bool = True
 ) -> tuple[Tensor, Tensor]:
     """The k largest or smallest elements along `axis`, in order, and their indices."""
-    x, k = as_tensor(x), as_size(k)
+    x, k, axis = as_tensor(x), as_size(k), -1 if axis is None else axis
     if x.ndim == 0:
         _check_count(k, 1, 1, "topk")
         as_axis(axis, 1)
@@ -64,10 +66,10 @@ def argsort(x: Operand, axis: int | None = -1, descending: bool = False) -> Tens
 
 
 def kthvalue(
-    x: Operand, k: Dim | Tensor, axis: int = -1, keepdims: bool = False
+    x: Operand, k: Dim | Tensor, axis: int | None = -1, keepdims: bool = False
 ) -> tuple[Tensor, Tensor]:
     """The k-th smallest element along `axis`, counting from 1, and its index."""
-    x, k = as_tensor(x), as_size(k)
+    x, k, axis = as_tensor(x), as_size(k), -1 if axis is None else axis
     if x.ndim == 0:
         return topk(x, k, axis)
     axis = as_axis(axis, x.ndim)

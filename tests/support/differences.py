@@ -9,7 +9,8 @@ from onnx import helper
 import onnxgrad as og
 from support.running import assert_close, export, plain_session
 
-STEPS = {4: [3e-2, 1e-2, 3e-3, 1e-3, 3e-4], 8: [1e-3, 1e-4, 1e-5, 1e-6]}
+# Powers of two, along directions in sixteenths, so that even large inputs move exactly.
+STEPS = {4: [2.0**-k for k in (5, 7, 8, 10, 12)], 8: [2.0**-k for k in (10, 13, 17, 20)]}
 # Of finite differences, and between two exact routes, as a share of the largest entry.
 TOLERANCES = {4: (3e-3, 1e-4), 8: (1e-6, 1e-10)}
 
@@ -79,9 +80,8 @@ def levels(model, feeds, order, wrt, provider="cpu", seed=0):
     feeds = {k: v if v is None or isinstance(v, list) else np.asarray(v) for k, v in feeds.items()}
 
     def random_like(array):
-        return np.asarray(
-            np.where(np.isfinite(array), rng.standard_normal(array.shape), 0), array.dtype
-        )
+        sixteenths = np.round(rng.standard_normal(array.shape) * 8 + 0.5) / 8 - 1 / 16
+        return np.asarray(np.where(np.isfinite(array), sixteenths, 0), array.dtype)
 
     for level in range(1, order + 1):
         run_all = runner(model, provider)
@@ -139,10 +139,16 @@ def _estimates(level, feeds, step):
         yield central, (4 * a - c - 3 * y) / (2 * step), (3 * y + d - 4 * b) / (2 * step)
 
 
-def _check_forward_mode(level, feeds, width, label, one_sided):
+def _rounding(values, width):
+    """What the rounding of these values adds to the longest difference."""
+    return 4 * np.finfo(f"f{width}").eps * max(map(_largest, values)) / STEPS[width][0]
+
+
+def _check_forward_mode(level, feeds, width, label, one_sided, is_gradient):
+    # A part of a gradient that cancels to zero still has the rounding of the other parts.
     allowed = [
         TOLERANCES[width][0] * _largest(tangent)
-        + 4 * np.finfo(value.dtype).eps * _largest(value) / STEPS[width][0]
+        + _rounding(level.values if is_gradient else [value], width)
         for value, tangent in zip(level.values, level.pushed, strict=True)
     ]
     errors = [np.where(np.isfinite(value), np.inf, 0) for value in level.values]
@@ -197,6 +203,9 @@ def verify(model, feeds, order=3, wrt=None, provider="cpu", seed=0, one_sided=Fa
             value, expected = (np.where(np.isnan(a), 0, a) for a in (value, expected))
             assert_close(value, expected, TOLERANCES[width][1])
         with np.errstate(all="ignore"):
-            _check_forward_mode(level, feeds, width, label, one_sided)
+            _check_forward_mode(level, feeds, width, label, one_sided, len(checked) > 1)
+            if 0 < max(map(_largest, level.pushed)) < _rounding(level.values, width):
+                # The outputs are constant but for rounding, so further orders hold only noise.
+                break
             _check_transpose(level, 10 * TOLERANCES[width][1], label)
     return checked

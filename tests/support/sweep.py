@@ -1,6 +1,7 @@
 """The node tests of the onnx package, as checks of derivatives against finite differences."""
 
 import importlib
+import itertools
 import warnings
 from typing import NamedTuple
 
@@ -25,7 +26,7 @@ MODES = [Mode("symbolic", True, 3, 0.98), Mode("as_written", False, 2, 0.95)]
 RANDOM = {"Dropout", "Bernoulli", "RandomUniformLike", "RandomNormalLike"}
 HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 # A point that is still too near a kink fails by chance, and a wrong rule fails at every point.
-ATTEMPTS = 3
+SPREADS = (0.1, 1.0, 0.3)
 
 
 def collect(modules=None):
@@ -70,29 +71,25 @@ def prepare(case):
             seed = 1 if node.op_type == "Dropout" else 1.0
             node.attribute.append(onnx.helper.make_attribute("seed", seed))
     feeds = dict(zip((each.name for each in model.graph.input), inputs, strict=False))
-    try:
-        runner(model)(feeds)
-    except Exception:
-        return None
-    return model, feeds
+    return None if _shapes(model, feeds) is None else (model, feeds)
 
 
-def _shapes(run, feeds):
+def _shapes(model, feeds):
+    """The shapes of the outputs; None if ONNX Runtime cannot compute them."""
     try:
-        return [getattr(output, "shape", None) for output in run(feeds)]
+        return [getattr(output, "shape", None) for output in runner(model)(feeds)]
     except Exception:
         return None
 
 
 def _variables(model, feeds):
     """The float inputs, less those that set a shape, such as the scales of a Resize."""
-    run = runner(model)
-    shapes = _shapes(run, feeds)
+    shapes = _shapes(model, feeds)
 
     def sets_shape(name):
         moved = (np.asarray(feeds[name] * f, feeds[name].dtype) for f in (0.6, 1.5))
         return feeds[name].size <= 8 and any(
-            _shapes(run, {**feeds, name: each}) not in (shapes, None) for each in moved
+            _shapes(model, {**feeds, name: each}) not in (shapes, None) for each in moved
         )
 
     floats = [name for name, value in feeds.items() if _is_real(value)]
@@ -121,7 +118,7 @@ def _symbolic(model, feeds, wrt):
     return changed, feeds
 
 
-def _off_kinks(model, feeds, wrt, rng):
+def _off_kinks(model, feeds, wrt, rng, spread):
     """A point near the given one, off its ties and zeros, where the outputs are as finite."""
     run = runner(model)
 
@@ -129,16 +126,18 @@ def _off_kinks(model, feeds, wrt, rng):
         return sum(np.isfinite(y).sum() for y in run(point) if _is_real(y))
 
     def moved(x, spread, inward):
-        wide = np.where(np.isnan(x), 0.5, np.float64(x))
+        wide = np.nan_to_num(np.float64(x), posinf=3, neginf=-3) if has_nan else np.float64(x)
         noise = spread * rng.uniform(0.2, 1, x.shape)
         wide = wide + noise * (
             np.where(wide < 0.5, 1, -1) if inward else rng.choice([-1, 1], x.shape)
         )
         return np.asarray(wide, x.dtype)
 
+    # An infinite mask stays, unless it leaves a result with no value.
+    has_nan = any(np.isnan(y).any() for y in run(feeds) if _is_real(y))
     wanted = finite(feeds)
-    for spread, inward in [(0.1, False), (0.1, True), (0.01, False), (0.01, True)]:
-        point = {**feeds, **{name: moved(feeds[name], spread, inward) for name in wrt}}
+    for shrink, inward in itertools.product((1, 0.1, 0.01), (False, True)):
+        point = {**feeds, **{name: moved(feeds[name], spread * shrink, inward) for name in wrt}}
         if finite(point) >= wanted:
             return point
     return feeds
@@ -172,19 +171,21 @@ def _check(model, feeds, wrt, order, seed):
     # 16 bits are too few for differences, so the float32 twin is checked and then compared.
     wide = {k: np.float32(v) if _is_real(v) and v.itemsize == 2 else v for k, v in feeds.items()}
     checked = verify(twin, wide, order, wrt, seed=seed, one_sided=True)
-    for half, full in zip(levels(model, feeds, order, wrt, seed=seed), checked, strict=True):
+    for half, full in zip(levels(model, feeds, order, wrt, seed=seed), checked, strict=False):
         for a, b in zip(half.pushed + half.pulled, full.pushed + full.pulled, strict=True):
             assert_close(a, b, 2e-2)
 
 
 def outcome(model, feeds, mode):
-    """("right", ""), or "refused", "wrong" or "crashed" with the reason."""
+    """ "right", "refused", "wrong", "crashed" or "does not run", and the reason."""
     wrt = _variables(model, feeds) or [name for name in feeds if _is_real(feeds[name])]
     if mode.symbolic:
         model, feeds = _symbolic(model, feeds, wrt)
-    for attempt in range(ATTEMPTS):
+        if _shapes(model, feeds) is None:
+            return "does not run", ""
+    for attempt, spread in enumerate(SPREADS):
         try:
-            point = _off_kinks(model, feeds, wrt, np.random.default_rng([attempt, 1]))
+            point = _off_kinks(model, feeds, wrt, np.random.default_rng([attempt, 1]), spread)
             _check(model, point, wrt, mode.order, attempt)
         except AssertionError as error:
             reason = str(error)
