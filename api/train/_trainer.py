@@ -25,6 +25,7 @@ from ._files import (
     write_state,
 )
 from ._optimizers import check_range
+from ._write_back import write_back
 
 Batch: TypeAlias = Mapping[str, Any]
 
@@ -153,8 +154,6 @@ class Trainer:
 
     def write_model(self, model: PathLike, path: PathLike) -> None:
         """Copy the inference model in the file `model` to `path`, with the trained weights."""
-        from ._write_back import write_back
-
         write_back(model, self.weights(), path)
 
     def __repr__(self) -> str:

@@ -58,7 +58,7 @@ def write_back(source: PathLike, weights: Mapping[str, Array], path: PathLike) -
             replaced[id(tensor)] = ArrayStorage(new)
         else:
             for field in _NUMBERS:
-                tensor.ClearField(field)  # type: ignore[arg-type]
+                tensor.ClearField(field)
             tensor.raw_data = numpy_helper.from_array(new).raw_data
 
     external = [(t, folder.storage(t)) for t in _tensors(model) if t.data_location == t.EXTERNAL]
