@@ -92,6 +92,8 @@ class Session:
         tf32: lets CUDA round the operands of float32 products to 10 bits, which is faster.
     """
 
+    _CONFIG: tuple[tuple[str, str], ...] = ()
+
     def __init__(
         self,
         model: Model,
@@ -152,6 +154,8 @@ class Session:
         # Failures arrive as exceptions, and need not be printed as well.
         settings.log_severity_level = _FATAL_ONLY
         settings.intra_op_num_threads = self._options.threads or 0
+        for key, value in self._CONFIG:
+            settings.add_session_config_entry(key, value)
         if path is not None:
             settings.add_session_config_entry(_EXTERNAL_FOLDER, str(path.parent))
         cuda = CUDA, {"device_id": self._options.device_id, "use_tf32": int(self._options.tf32)}
