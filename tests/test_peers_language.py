@@ -4,11 +4,14 @@ import numpy as np
 import onnx
 import pytest
 
+import onnxgrad as og
 from support.peers import EXPORTERS, assert_matches_torch, export_module, perturbed
+from support.running import op_types, run
 
 pytestmark = pytest.mark.peers
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+BERT_INPUTS = "input_ids", "attention_mask", "token_type_ids"
 TOKEN_AXES = {0: "batch", 1: "tokens"}
 
 
@@ -54,22 +57,51 @@ def check_export(inner, samples, axes, exporter, provider, opset=None, **options
     return {node.op_type for node in model.graph.node}
 
 
-@pytest.mark.parametrize(
-    ("repository", "file"),
-    [("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")],
-)
-def test_minilm_from_the_hub(repository, file, transformers, provider):
-    from huggingface_hub import hf_hub_download
+def minilm_file(name="model"):
+    return pytest.importorskip("huggingface_hub").hf_hub_download(
+        "Xenova/all-MiniLM-L6-v2", f"onnx/{name}.onnx"
+    )
 
-    samples = token_samples(30000, ("input_ids", "attention_mask", "token_type_ids"))
+
+def check_minilm(model, transformers, provider, parts):
+    samples = token_samples(30000, BERT_INPUTS)
     inner = transformers.AutoModel.from_pretrained(MINILM, add_pooling_layer=False)
-    model, module = onnx.load(hf_hub_download(repository, file)), first_output(inner, samples[0])
-    weights = [
-        name
-        for name, _ in module.named_parameters()
-        if any(part in name for part in ("embeddings", "layer.0.", "layer.5.output"))
-    ]
+    module = first_output(inner, BERT_INPUTS)
+    weights = [name for name, _ in module.named_parameters() if any(p in name for p in parts)]
     assert_matches_torch(model, module, samples, weights, provider)
+
+
+def test_minilm_from_the_hub(transformers, provider):
+    parts = "embeddings", "layer.0.", "layer.5.output"
+    check_minilm(onnx.load(minilm_file()), transformers, provider, parts)
+
+
+def test_minilm_after_the_runtime_transformer_optimizer(transformers, provider):
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    model = optimize_model(minilm_file(), "bert", num_heads=12, hidden_size=384, opt_level=0)
+    model.topological_sort()
+    fusions = {"EmbedLayerNormalization", "Attention", "SkipLayerNormalization", "BiasGelu"}
+    assert fusions <= set(op_types(model.model))
+    parts = "embeddings", "layer.0.attention.output", "layer.0.intermediate", "layer.5.output"
+    check_minilm(model.model, transformers, provider, parts)
+
+
+def test_quantised_minilm_has_about_the_float_gradient_if_asked_to_estimate(provider):
+    feeds = token_samples(30000, BERT_INPUTS)[0]
+    feeds["seed"] = np.random.default_rng(0).standard_normal((2, 7, 384), np.float32)
+
+    def gradient(name, **options):
+        g = og.load(minilm_file(name), **options)
+        y = g["last_hidden_state"]
+        slope = og.grad(y, g["embeddings.LayerNorm.weight"], g.input_like("seed", y))
+        return run(slope, feeds, provider)
+
+    with pytest.raises(og.Error, match="straight_through"):
+        gradient("model_quantized")
+    exact, estimate = gradient("model"), gradient("model_quantized", straight_through=True)
+    # The forward passes differ by the rounding to 8 bits.
+    assert np.corrcoef(exact, estimate)[0, 1] > 0.8
 
 
 @pytest.mark.parametrize("exporter", EXPORTERS)
@@ -105,7 +137,10 @@ def test_llama_with_the_fused_operators_of_opset_23(transformers, provider):
 
 @pytest.mark.parametrize("exporter", EXPORTERS)
 def test_t5_encoder(exporter, transformers, provider):
-    inner = transformers.T5EncoderModel.from_pretrained("google-t5/t5-small", num_layers=2)
+    # The dynamo exporter fails on this model's fused attention.
+    inner = transformers.T5EncoderModel.from_pretrained(
+        "google-t5/t5-small", num_layers=2, attn_implementation="eager"
+    )
     inner.resize_token_embeddings(1000)
     check_export(inner, token_samples(1000), TOKEN_AXES, exporter, provider)
 

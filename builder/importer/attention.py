@@ -2,15 +2,17 @@
 
 import math
 
-import ml_dtypes
+import numpy as np
 
 from .. import ops
-from ..dtypes import BOOL, DType
+from ..dtypes import BOOL, FLOATS, DType
 from ..errors import ShapeError
 from ..sizes import Dim, Shape
 from ..tensor import Tensor
 from .fitting import fitted, fitted_to
 from .registry import NodeInfo, importer
+
+_LOWEST = {d: float(np.nextafter(np.array(-math.inf, d), np.array(0, d))) for d in FLOATS}
 
 
 def split_heads(x: Tensor, heads: int | None) -> Tensor:
@@ -116,7 +118,7 @@ def _attention(
         bias = restricted(bias, behind <= left_window_size, q.dtype)
 
     # To ONNX Runtime's kernel, which ends at opset 24, the lowest finite number masks as -inf does.
-    lowest = float(ml_dtypes.finfo(query.dtype).min) if node.opset < 25 else -math.inf
+    lowest = _LOWEST[query.dtype] if node.opset < 25 else -math.inf
     biased = scores if bias is None else scores + bias
     if bias is None or (mask is None and key_counts is None and left_window_size < 0):
         weights = ops.softmax(biased)
@@ -153,7 +155,8 @@ def rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: int, width: Dim) -
     return ops.reshape(y, x.shape)
 
 
-@importer("RotaryEmbedding")
+# PyTorch exports it with angles for a batch of 1, which the runtime's kernel does not broadcast.
+@importer("RotaryEmbedding", keep=False)
 def rotary_embedding(
     x: Tensor,
     cos: Tensor,

@@ -230,8 +230,8 @@ def _group_query_attention(
         else:
             # Of a first prompt's positions only the first is read.
             positions = ops.where(total == tokens, positions[:1, :1] + steps, positions)
-        angles = [ops.take(table, positions, 0) for table in (cos, sin)]
-        q, k = (rotated(t, *angles, rotary_interleaved, 2 * cos.shape[1]) for t in (q, k))
+        cos, sin = ops.take(cos, positions, 0), ops.take(sin, positions, 0)
+        q, k = (rotated(t, cos, sin, rotary_interleaved, 2 * cos.shape[2]) for t in (q, k))
     k, v = _cached(past_key, k, starts, total), _cached(past_value, v, starts, total)
 
     scores = capped(grouped_matmul(scaled_queries(q, scale), k.mT), softcap)

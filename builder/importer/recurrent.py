@@ -106,10 +106,10 @@ def _layer(
 
     results = []
     for index, reverse in enumerate(_IS_REVERSED[direction]):
-        biases = [None] * 2 if b is None else ops.split(own(b, index, 2 * width), 2)
+        first, second = (None, None) if b is None else ops.split(own(b, index, 2 * width), 2)
         chosen = functions[index * len(usual_activations) :]
         recurrence = own(r, index, width, hidden).T
-        cell, bias = make_cell(_Direction(hidden, recurrence, *biases, chosen, clip), index)
+        cell, bias = make_cell(_Direction(hidden, recurrence, first, second, chosen, clip), index)
         # One product for all steps is much faster than one in each.
         projected = x @ own(w, index, width, features).T
         projected = projected if bias is None else projected + bias
