@@ -15,13 +15,13 @@ from onnx import ModelProto, SparseTensorProto, TensorProto
 from . import wire
 from .dtypes import Array, to_onnx_type
 from .errors import ModelError
-from .external import DataFolder, FileStorage
+from .external import DataFolder
 from .storage import ArrayStorage, BufferStorage, ProtoStorage, Storage, misfit
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | ModelProto
 
 PROTOBUF_LIMIT = 2**31 - 1
-_TEXT_SUFFIXES = frozenset({".onnxtxt", ".onnxtext", ".textproto", ".txtpb", ".pbtxt", ".onnxjson"})
+TEXT_SUFFIXES = frozenset({".onnxtxt", ".onnxtext", ".textproto", ".txtpb", ".pbtxt", ".onnxjson"})
 _OTHER_FORMATS = {
     b"version https://git-lfs": "is a Git LFS pointer, not the model. Fetch it with `git lfs pull`",
     b"PK\x03\x04": "is a zip archive, such as a PyTorch checkpoint, not an ONNX model. Unpack it, "
@@ -52,7 +52,7 @@ def read(source: Source) -> Contents:
     elif isinstance(source, str | os.PathLike):
         path, what = Path(source), repr(os.fspath(source))
         data = _read_file(path, what)
-        if path.suffix in _TEXT_SUFFIXES:
+        if path.suffix in TEXT_SUFFIXES:
             model, raw = _split_proto(_parse_text(data, path.suffix, what))
         else:
             model, raw = _split_bytes(data, what)
@@ -77,17 +77,13 @@ def read(source: Source) -> Contents:
     return Contents(model, dict(zip(names, stored, strict=True)), folder)
 
 
-def declared_model(source: Source, with_data: bool = False) -> ModelProto:
-    """The model as its file has it, to be looked at. Only small weights have their numbers.
-
-    With `with_data`, so have all weights that are not external data.
-    """
+def declared_model(source: Source) -> ModelProto:
+    """The model as its file has it, to be looked at. Only small weights have their numbers."""
     model, weights, _ = read(source)
     del model.graph.initializer[:]
     for name, storage in weights.items():
         declared = TensorProto(dims=storage.shape, data_type=to_onnx_type(storage.dtype))
-        is_wanted = storage.nbytes <= 1024 or (with_data and not isinstance(storage, FileStorage))
-        model.graph.initializer.append(storage.proto() if is_wanted else declared)
+        model.graph.initializer.append(storage.proto() if storage.nbytes <= 1024 else declared)
         model.graph.initializer[-1].name = name
     return model
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, helper
 
 from ..builder.conventions import FORWARD_KEY, ORDER_KEY
-from .naming import Namespace
+from .naming import Namespace, derivative_name
 
 DOMAIN = "onnxgrad"
 
@@ -79,6 +79,7 @@ def group_derivatives(model: ModelProto) -> None:
     grouped = GraphProto()
     function_names = Namespace(function.name for function in model.functions)
     node_names = Namespace(node.name for node in graph.node)
+    infos = {info.name: info for info in (*graph.input, *graph.value_info, *graph.output)}
     hidden: set[str] = set()
     for i, run in enumerate(runs):
         key = _key(run[0])
@@ -105,8 +106,9 @@ def group_derivatives(model: ModelProto) -> None:
                 opset_import=opsets,
             )
         )
+        model.functions[-1].value_info.extend(infos[n] for n in (*inputs, *made) if n in infos)
         call = grouped.node.add(op_type=name, domain=DOMAIN, input=inputs, output=outputs)
-        call.name = node_names.claim(f"grad{order}/{forward}")
+        call.name = node_names.claim(derivative_name(order, forward))
         call.metadata_props.extend(run[0].metadata_props)
     grouped.value_info.extend(info for info in graph.value_info if info.name not in hidden)
     del graph.node[:], graph.value_info[:]

@@ -25,6 +25,11 @@ class Namespace:
         return name
 
 
+def derivative_name(order: int | str, forward: str) -> str:
+    # PyTorch starts its names with a slash.
+    return f"grad{order}/{forward.removeprefix('/')}"
+
+
 def name_steps(steps: Sequence[Step]) -> dict[Origin, str]:
     """Name every step, and return the name of the forward node behind each origin."""
     names = Namespace()
@@ -47,8 +52,9 @@ def name_steps(steps: Sequence[Step]) -> dict[Origin, str]:
                 labels[site] = site.name or names.claim(site.op)
             labels[origin] = labels[site]
         if not step.name:
-            prefix = f"grad{origin.order}/" if origin.order else ""
-            step.name = names.claim(f"{prefix}{labels[origin]}/{step.op_type}")
+            label = labels[origin]
+            label = derivative_name(origin.order, label) if origin.order else label
+            step.name = names.claim(f"{label}/{step.op_type}")
     return labels
 
 

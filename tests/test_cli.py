@@ -4,7 +4,8 @@ import os
 import pty
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import closing, suppress
+from http.client import HTTPConnection
 from importlib.metadata import version
 
 import numpy as np
@@ -12,7 +13,16 @@ import onnx
 import pytest
 
 import onnxgrad as og
-from support.files import cli, contents, dense_gradient, dense_model, parse, run_file, save_external
+from support.files import (
+    cli,
+    contents,
+    dense_gradient,
+    dense_model,
+    parse,
+    run_file,
+    save_external,
+    viewing,
+)
 from support.running import assert_close
 
 X = np.array([[0.5, -1, 2], [1, 0.25, -0.5]], np.float32)
@@ -206,3 +216,23 @@ def test_a_terminal_shows_progress():
                 shown += chunk
         assert child.stdout.read().startswith(b"Wrote out.onnx")
     assert child.returncode == 0 and b"Differentiating" in shown
+
+
+def test_view_serves_the_model_and_nothing_beside_it(folder):
+    def get(path, **headers):
+        with closing(HTTPConnection(host)) as connection:
+            connection.request("GET", path, headers=headers)
+            response = connection.getresponse()
+            return response.status, response.read()
+
+    with viewing("m.onnx") as address:
+        host = address.removeprefix("http://")
+        assert host.startswith("127.0.0.1:")
+        assert b'content="/data/model.onnx"' in get("/")[1]
+        assert get("/view.js")[0] == 200
+        assert get("/data/model.onnx") == (200, (folder / "m.onnx").read_bytes())
+        assert get("/data/two.onnx")[0] == 404
+        assert get("/data/model.onnx", Host="elsewhere.invalid")[0] == 403
+        status, _, err = cli("view", "m.onnx", "--no-browser", "--port", host.split(":")[1])
+        assert status == 2 and "--port" in err
+    assert cli("view", "nothing.onnx").status == 2

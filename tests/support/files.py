@@ -1,7 +1,11 @@
 """Small models as text and as files, and the command line run in this process."""
 
 import io
-from contextlib import redirect_stderr, redirect_stdout
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -108,3 +112,19 @@ def cli(*args):
             status = leaving.code or 0
     assert "unexpectedly" not in err.getvalue()
     return Outcome(status, out.getvalue(), err.getvalue())
+
+
+@contextmanager
+def viewing(path, *options):
+    """Yield the address at which `onnxgrad view` serves, and end it as Ctrl-C does."""
+    command = [sys.executable, "-m", "onnxgrad", "view", path, "--no-browser", *options]
+    # A job that a shell runs in the background inherits an ignored SIGINT.
+    listening = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, text=True, preexec_fn=listening
+    ) as child:
+        try:
+            yield child.stdout.readline().split()[-1]
+        finally:
+            child.send_signal(signal.SIGINT)
+    assert child.returncode == 0
