@@ -5,7 +5,7 @@ from itertools import compress
 
 from ..builder import primitives as P
 from ..builder.node import Node
-from ..builder.sizes import leaves_of
+from ..builder.sizes import Dim, leaves_of
 from ..builder.tensor import Tensor
 from .kernel import Kernel, kernel_inputs
 
@@ -19,13 +19,19 @@ def live_tensors(nodes: Sequence[Node], outputs: Iterable[Tensor]) -> set[Tensor
     return live
 
 
+def _defining(shape: Iterable[Dim]) -> list[Tensor]:
+    leaves = leaves_of(shape)
+    return [leaf.tensor for leaf in leaves if not leaf.is_dim or leaf.tensor.node.op is not P.Input]
+
+
 def _needs(node: Node, live: set[Tensor]) -> Iterable[Tensor]:
     op = node.op
     if op is P.Sizes:
-        leaves = leaves_of(node.attrs["sizes"])
-        return [
-            leaf.tensor for leaf in leaves if not leaf.is_dim or leaf.tensor.node.op is not P.Input
-        ]
+        return _defining(node.attrs["sizes"])
+    if op is P.Pad:
+        # Its form also computes with the sizes of its operand.
+        pairs = zip(node.outputs[0].shape, node.inputs[0].shape, strict=True)
+        return [*node.inputs, *_defining([total - size for total, size in pairs])]
     if op is Kernel:
         return kernel_inputs(node)
     if op is P.Assume:

@@ -39,12 +39,6 @@ def _odd(function: _Function, x: Tensor) -> Tensor:
     return sign * function(sign * x)
 
 
-def _log1p(x: Tensor) -> Tensor:
-    small = ops.abs(x) < 0.01
-    near = where(small, x, 0)
-    return where(small, near * _series([(-1) ** k / (k + 1) for k in range(9)], near), log(1 + x))
-
-
 @_in_float64(P.Tan)
 def _tan(x: Tensor) -> Tensor:
     return sin(x) / cos(x)
@@ -52,7 +46,9 @@ def _tan(x: Tensor) -> Tensor:
 
 @_in_float64(P.Cosh)
 def _cosh(x: Tensor) -> Tensor:
-    return (exp(x) + exp(-x)) * 0.5
+    # exp(x) overflows before cosh(x) does.
+    up, down = exp(x * 0.5), exp(x * -0.5)
+    return up * 0.5 * up + down * 0.5 * down
 
 
 @_in_float64(P.Sinh)
@@ -83,7 +79,7 @@ def _acos(x: Tensor) -> Tensor:
 @_in_float64(P.Asinh)
 def _asinh(x: Tensor) -> Tensor:
     def positive(x: Tensor) -> Tensor:
-        near = _log1p(x + x * x / (1 + sqrt(1 + x * x)))
+        near = ops.log1p(x + x * x / (1 + sqrt(1 + x * x)))
         return where(x > 1e9, log(x) + math.log(2), near)
 
     return _odd(positive, x)
@@ -91,18 +87,19 @@ def _asinh(x: Tensor) -> Tensor:
 
 @_in_float64(P.Acosh)
 def _acosh(x: Tensor) -> Tensor:
-    return _log1p((x - 1) + sqrt(x - 1) * sqrt(x + 1))
+    near = ops.log1p((x - 1) + sqrt(x - 1) * sqrt(x + 1))
+    return where(x > 1e9, log(x) + math.log(2), near)
 
 
 @_in_float64(P.Atanh)
 def _atanh(x: Tensor) -> Tensor:
-    return _odd(lambda x: 0.5 * _log1p(2 * x / (1 - x)), x)
+    return _odd(lambda x: 0.5 * ops.log1p(2 * x / (1 - x)), x)
 
 
 @_in_float64(P.Softplus)
 def _softplus(x: Tensor) -> Tensor:
     positive = x > 0
-    return where(positive, x, 0) + _log1p(exp(where(positive, -x, x)))
+    return where(positive, x, 0) + ops.log1p(exp(where(positive, -x, x)))
 
 
 _ERF_IS_ONE = 6.0
@@ -112,14 +109,17 @@ _ERF_SCALE = 9.0
 @functools.cache
 def _erf_coefficients() -> list[float]:
     """Of the polynomial p with erf(x) = tanh(x * p(variable)), by Chebyshev interpolation."""
-    count = 28
-    angles = [math.pi * (k + 0.5) / count for k in range(count)]
-    values = []
-    for angle in angles:
-        x = math.sqrt(_ERF_SCALE * (1 + math.cos(angle)) / (1.5 - math.cos(angle)))
-        values.append(0.5 * math.log1p(2 * math.erf(x) / math.erfc(x)) / x)
+    count = 36
+
+    def wave(j: int, k: int) -> float:
+        # Reducing the angle in integers keeps its rounding from growing with j.
+        turn = j * (2 * k + 1) % (4 * count)
+        return math.sin(math.pi * (count - min(turn, 4 * count - turn)) / (2 * count))
+
+    points = [math.sqrt(_ERF_SCALE * (1 + wave(1, k)) / (1.5 - wave(1, k))) for k in range(count)]
+    values = [0.5 * math.log1p(2 * math.erf(x) / math.erfc(x)) / x for x in points]
     chebyshev = [
-        math.fsum(v * math.cos(j * a) for v, a in zip(values, angles, strict=True)) * 2 / count
+        math.fsum(value * wave(j, k) for k, value in enumerate(values)) * 2 / count
         for j in range(count)
     ]
     chebyshev[0] /= 2
