@@ -1,5 +1,8 @@
 """Vision models from both of PyTorch's exporters, against PyTorch's own derivatives."""
 
+import functools
+import itertools
+
 import numpy as np
 import pytest
 
@@ -23,11 +26,11 @@ def folded(module):
 
     for parent in module.eval().modules():
         children = list(parent.named_children())
-        for (name, first), (next_name, second) in zip(children, children[1:], strict=False):
+        for (name, first), (next_name, second) in itertools.pairwise(children):
             if isinstance(first, torch.nn.Conv2d) and type(second) is torch.nn.BatchNorm2d:
                 setattr(parent, name, torch.nn.utils.fuse_conv_bn_eval(first, second))
                 setattr(parent, next_name, torch.nn.Identity())
-    return module
+    return module.requires_grad_()
 
 
 def compare(module, shapes, exporter, provider, opset=None):
@@ -42,8 +45,12 @@ def test_resnet18(torch, exporter, provider):
     compare(folded(module), [(2, 3, 64, 64), (1, 3, 45, 70)], exporter, provider)
 
 
-def test_vision_transformer(torch, exporter, provider):
-    module = pytest.importorskip("timm").models.VisionTransformer(
+def test_vision_transformer(torch, exporter, provider, monkeypatch):
+    source = pytest.importorskip("timm").models.vision_transformer
+    # The legacy exporter cannot write a resize with antialias.
+    resample = functools.partial(source.resample_abs_pos_embed, antialias=exporter != "legacy")
+    monkeypatch.setattr(source, "resample_abs_pos_embed", resample)
+    module = source.VisionTransformer(
         img_size=32,
         patch_size=8,
         num_classes=5,
@@ -79,7 +86,9 @@ def test_spatial_transformer(torch, exporter, provider):
 
         def forward(self, image):
             theta = self.locate(image).view(-1, 2, 3) + torch.eye(2, 3, dtype=image.dtype)
-            grid = functional.affine_grid(theta, image.size(), align_corners=False)
+            # torch.export cannot keep the height and width of a grid dynamic.
+            size = image.size() if exporter == "legacy" else (image.size(0), 3, 10, 11)
+            grid = functional.affine_grid(theta, size, align_corners=False)
             return self.head(functional.grid_sample(image, grid, align_corners=False))
 
     compare(SpatialTransformer().eval(), [(2, 3, 12, 14), (3, 3, 17, 9)], exporter, provider, 20)

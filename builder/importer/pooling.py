@@ -47,16 +47,21 @@ class _Pool(NamedTuple):
         if window is None:
             if self.automatic is None:
                 return None
-            return dict(
-                kernel_shape=self.kernel, strides=self.steps.strides, auto_pad=self.automatic
-            )
+            return {
+                "kernel_shape": self.kernel,
+                "strides": self.steps.strides,
+                "auto_pad": self.automatic,
+            }
         pads = window.before + window.after
         if any(pad >= size for pad, size in zip(pads, self.kernel * 2, strict=True)):
             return None
         dilations = window.dilations if max(window.dilations) > 1 else None
-        return dict(
-            kernel_shape=self.kernel, strides=window.strides, pads=pads, dilations=dilations
-        )
+        return {
+            "kernel_shape": self.kernel,
+            "strides": window.strides,
+            "pads": pads,
+            "dilations": dilations,
+        }
 
     def positions(self, x: Tensor) -> Shape:
         margins = zip(x.shape[2:], self.before, self.reached, strict=True)
