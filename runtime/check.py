@@ -175,11 +175,12 @@ class _Point:
         assert verdict.worst is not None
         position, claimed, found = verdict.worst
         tensors, role = (self._orders.ys, "y") if order == 1 else (self._orders.xs, "x")
+        compared = verdict.confirmed + verdict.refuted
         name = _name(tensors[position], role, position, len(tensors))
         return (
             f"along a random direction, the derivative of {'the gradient in ' * (order > 1)}{name} "
             f"is {claimed / self._unit:.6g} where finite differences give "
-            f"{found / self._unit:.6g}; {verdict.refuted} of {verdict.confirmed + verdict.refuted} elements differ."
+            f"{found / self._unit:.6g}; {verdict.refuted} of {compared} elements differ."
         )
 
     def _with_rounding(self, row: Row, exact: Sequence[Array]) -> Row:

@@ -30,6 +30,7 @@ _SHARP = _Ladder((1e-6, 1e-7, 1e-5, 1e-8, 1e-4, 1e-9, 1e-3, 1e-10, 1e-2), 1.3e-1
 # For a graph in which some operator has to run in float32.
 _BLUNT = _Ladder((3e-3, 1e-3, 1e-2, 3e-4, 1e-4, 3e-2, 3e-5), 1.3e-5, 2e-4, 2e-3)
 _NOISE_MARGIN = 4
+_MOST_NOISE = 1e10
 # A step whose rounding is more than this share of the derivative confirms nothing.
 _COARSEST = 1e-3
 
@@ -139,6 +140,9 @@ def judge(
         slope = claimed[pending]
         least = ladder.least_fault * (np.abs(slope) + typical[pending] / 10)
         found = _steady_slopes(rungs, slope, noise[pending], least)
+        # More than this is no rounding, but a function that turns within the shortest step.
+        height = np.abs(centre[np.isfinite(centre)]).max()
+        found[noise[pending] > _MOST_NOISE * (epsilon * height + least_noise)] = np.nan
         if refuted := int(np.isfinite(found).sum()):
             shares = np.abs(found - slope) / np.maximum(largest[pending], np.abs(found))
             at = np.nanargmax(shares)

@@ -5,13 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..builder.conventions import NOT_SIZE_NAMES
 from ..builder.dtypes import BOOL, Array, DType, is_float
 from ..builder.errors import suggestion
 from .device import DeviceArray, from_dlpack, needs_dlpack
 from .errors import FeedError
-
-# Converters write these for sizes that have no name, so two of them need not be equal.
-_NOT_NAMES = frozenset({"", "?", "None", "none", "null", "-1", "*", "unknown"})
 
 
 class Slot(NamedTuple):
@@ -151,7 +149,7 @@ def _check_shape(
                 f"the feed {slot.name!r} has shape {list(shape)}, and the model takes "
                 f"{slot.describe()}: axis {axis} must have size {declared}."
             )
-        if isinstance(declared, str) and declared not in _NOT_NAMES:
+        if isinstance(declared, str) and declared not in NOT_SIZE_NAMES:
             first, name, first_axis = named_sizes.setdefault(declared, (size, slot.name, axis))
             if size != first:
                 raise FeedError(

@@ -110,6 +110,8 @@ class Twin:
         self.overrides_derivatives |= op in (P.StopGradient, P.Surrogate)
         if op is P.Cast and not truncates:
             outputs: Tensors = (P.Cast(inputs[0], dtype=FLOAT64),)
+        elif op is P.Custom:
+            outputs = _custom_gradient(node.attrs["gradient"], list(map(widened, inputs)))
         elif op is P.Det or (op is P.Onnx and not _runs_wide(node.attrs["form"])):
             outputs = self._in_own_precision(node, inputs)
         else:
@@ -126,6 +128,21 @@ class Twin:
         if any(output.dtype.kind not in "iub" for output in outputs):
             self.epsilon = max([self.epsilon, *map(epsilon, filter(is_float, dtypes))])
         return outputs
+
+
+def _custom_gradient(gradient: P.CustomGradient, inputs: list[Tensor]) -> Tensors:
+    """A Custom node on float64 inputs, with both of its functions traced again in float64."""
+    first_capture = gradient.results + len(gradient.forward.params)
+    captures = dict(zip(gradient.captures, inputs[first_capture:], strict=True))
+
+    def traced(body: P.Body) -> P.Body:
+        params = [(t, FLOAT64 if is_float(t.dtype) else t.dtype, t.dims) for t in body.params]
+        return P.trace(lambda *args: body.inline(args, captures), *params)
+
+    forward, backward = traced(gradient.forward), traced(gradient.backward)
+    read = tuple(dict.fromkeys(forward.captures + backward.captures))
+    wide = P.CustomGradient(forward, backward, gradient.differentiable, read)
+    return P.Custom.bind([*inputs[:first_capture], *read], {"gradient": wide})
 
 
 def _runs_wide(form: P.Form) -> bool:

@@ -2,6 +2,7 @@ import pickle
 
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 
 import onnxgrad as og
@@ -229,6 +230,44 @@ def test_control_flow_can_be_checked(provider):
     state, rows = og.scan(lambda s, row: (og.tanh(s * row + 0.5), s * 2), x[0], x)
     y = og.cond(x.sum() > 0, lambda: og.sin(rows), lambda: rows * state)
     og.check(y, x, provider=provider)
+
+
+@pytest.mark.parametrize("factor", [1, 1.01])
+def test_a_users_rule_is_judged(monkeypatch, factor, provider):
+    monkeypatch.setattr(P.foreign, "USER_RULES", rules := {})
+    monkeypatch.setattr(P, "USER_RULES", rules)
+    # No importer knows this operator, and it runs in float32 only.
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 18, "ai.onnx.ml": 3]>
+        main (float[n, 3] x) => (float[n, 3] y) {
+            t = Sin(x)
+            s = ai.onnx.ml.Normalizer<norm="L2">(t)
+            y = Exp(s)
+        }""")
+
+    @og.jvp_rule("Normalizer", "ai.onnx.ml", shapes=lambda x, norm: x)
+    def _(y, tangents, x, norm):
+        (dx,) = tangents
+        return factor * (dx - y * (y * dx).sum(1, keepdims=True)) / (x * y).sum(1, keepdims=True)
+
+    g = og.load(model)
+    if factor == 1:
+        og.check(g["y"], g["x"], order=3, provider=provider)
+    else:
+        assert 0.009 < first_failed(failure(g["y"], g["x"], provider=provider)).error < 0.011
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_custom_gradient_is_judged(dtype, provider):
+    x = variable(dtype)
+    scale = x.graph.weight("scale", np.array(0.5, dtype))
+
+    @og.custom_gradient
+    def grow(x, factor):
+        y = og.exp(x * 2 * scale)
+        return y, lambda ct: ct * y * (2 * factor) * scale
+
+    og.check(og.sin(grow(x, 1)), [x, scale], provider=provider)
+    assert "custom gradients" in str(failure(grow(x, 1.01), x, provider=provider))
 
 
 def test_random_numbers_are_held_fixed(provider):
