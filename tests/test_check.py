@@ -239,9 +239,9 @@ def test_a_users_rule_is_judged(monkeypatch, factor, provider):
     # No importer knows this operator, and it runs in float32 only.
     model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 18, "ai.onnx.ml": 3]>
         main (float[n, 3] x) => (float[n, 3] y) {
-            t = Sin(x)
+            t = Exp(x)
             s = ai.onnx.ml.Normalizer<norm="L2">(t)
-            y = Exp(s)
+            y = Sin(s)
         }""")
 
     @og.jvp_rule("Normalizer", "ai.onnx.ml", shapes=lambda x, norm: x)
