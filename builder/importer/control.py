@@ -206,8 +206,8 @@ def _scan(
     for i, x in enumerate(inputs[count:]):
         x = ops.moveaxis(x, setting(scan_input_axes, i), 0)
         sequences.append(ops.flip(x, 0) if setting(scan_input_directions, i) else x)
-    outputs: list[Tensor]
-    outputs, stacked = ops.scan(step, list(inputs[:count]), sequences)
+    final, stacked = ops.scan(step, list(inputs[:count]), sequences)
+    outputs: list[Tensor] = list(final)
     for i, y in enumerate(stacked):
         y = ops.flip(y, 0) if setting(scan_output_directions, i) else y
         outputs.append(ops.moveaxis(y, 0, setting(scan_output_axes, i)))

@@ -34,7 +34,7 @@ def subgraphs_of(node: NodeProto) -> list[GraphProto]:
 def outer_names(graph: GraphProto) -> set[str]:
     """The names that a subgraph reads from the graphs around it."""
     read = {output.name for output in graph.output}
-    own = {each.name for each in (*graph.input, *graph.initializer)}
+    own = {each.name for each in graph.input} | {each.name for each in graph.initializer}
     for node in graph.node:
         read.update(node.input, *map(outer_names, subgraphs_of(node)))
         own.update(node.output)
@@ -55,7 +55,7 @@ def _origin(node: NodeProto, op_type: str, outputs: Sequence[str]) -> Origin:
 @functools.cache
 def _has_function_body(op_type: str, domain: str, opset: int) -> bool:
     try:
-        schema = onnx.defs.get_schema(op_type, opset, domain)
+        schema: Any = onnx.defs.get_schema(op_type, opset, domain)
     except onnx.defs.SchemaError:
         return False
     return bool(schema.has_function or schema.has_context_dependent_function)
@@ -263,7 +263,7 @@ def expand_function(call: Call, opset: int, present: tuple[bool, ...]) -> list[A
     )
     node.attribute.extend(call.attributes)
     api: Any = schema
-    if schema.has_context_dependent_function:
+    if api.has_context_dependent_function:
         version = max(v for v in api.context_dependent_function_opset_versions if v <= opset)
         types = [TypeProto() if t is None else P.type_proto(t, {}) for t in call.inputs]
         body = api.get_context_dependent_function_with_opset_version(

@@ -75,7 +75,8 @@ def _quantised(
     dtype = dtype if zero is None else zero.dtype
     steps = ops.astype(real, FLOAT32) / _spread(scale, real, axis, block_size)
     is_whole = "int" in dtype.name
-    limits: Any = ml_dtypes.iinfo(dtype) if is_whole else ml_dtypes.finfo(dtype)
+    describe: Any = ml_dtypes.iinfo if is_whole else ml_dtypes.finfo
+    limits = describe(dtype)
     level = ops.round(steps) if is_whole else steps
     level = level if zero is None else level + _spread(zero, real, axis, block_size)
     inside = (level >= float(limits.min)) & (level <= float(limits.max))
@@ -254,8 +255,8 @@ def _matmul_to_float(*inputs: Any, node: NodeInfo) -> Tensor:
 @importer("DynamicQuantizeMatMul", domain=MICROSOFT, keep=False)
 def _dynamic_matmul(*inputs: Any, node: NodeInfo) -> Tensor:
     a, b, b_scale, b_zero, bias = _padded(inputs, 5)
-    seen = _real(*ops.constant_op("DynamicQuantizeLinear", a, outputs=3))
-    left = P.Surrogate(ops.assume_shape(seen, a.dims), _rounded(a))
+    q, scale, zero = ops.constant_op("DynamicQuantizeLinear", a, outputs=3)
+    left = P.Surrogate(ops.assume_shape(_real(q, scale, zero), a.dims), _rounded(a))
     return _with_bias(node, a.dtype, left @ _real(b, b_scale, b_zero, -1), bias)
 
 

@@ -194,7 +194,8 @@ def _rebind_loop(node: Node, inputs: Tensors) -> Tensors:
     initial = inputs[2 : 2 + count]
     captures = dict(zip(parts.captures, inputs[2 + count :], strict=True))
     invariants = list(map(invariant_dims, initial, parts.invariants))
-    return loop(*inputs[:2], initial, lambda *args: parts.body.inline(args, captures), invariants)
+    limit, go = inputs[:2]
+    return loop(limit, go, initial, lambda *args: parts.body.inline(args, captures), invariants)
 
 
 def invariant_dims(initial: Tensor, pattern: Any) -> Any:

@@ -2,22 +2,24 @@
 
 The tangent of either is a second node of its kind, whose body computes the forward values again
 and then their tangents. A Loop's body starts from the forward loop's history. So the memory is one
-state for each step, and bodies nest freely.
+state for each step, and bodies nest freely. Outputs whose tangent is not wanted come as None.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import compress
+from operator import and_
 from typing import Any
 
 from ...builder import ops
 from ...builder import primitives as P
-from ...builder.dtypes import CONTAINER
 from ...builder.errors import NotDifferentiableError
-from ...builder.node import Node, Tensors, carriers
-from ...builder.tensor import Tensor, UnknownShape
+from ...builder.node import Node, Origin, Tensors, carriers
+from ...builder.sizes import Shape, maximum
+from ...builder.tensor import Tensor
 from ...builder.values import elements, shape_of
-from ...builder.walk import ancestors, replay
+from ...builder.walk import replay
 from ..linearize import (
+    Blocked,
     active_in_loop,
     active_outputs,
     linearize,
@@ -62,21 +64,32 @@ def _if(node: Node, inputs: Tensors, outputs: Tensors, tangents: Tangents) -> Ta
     seeds = _present(inputs, tangents)
     active = set(active_outputs(node, set(seeds)))
     flags = [output in active for output in outputs]
+    if not any(flags):
+        return [None] * len(outputs)
+
+    obstacles: list[tuple[Origin, str]] = []
 
     def tangents_of(body: P.Body) -> list[Tensor]:
         _reject_randomness(body)
         results, stop = _recomputed(body, ())
         results = tuple(compress(results, flags))
-        found = _filled(linearize(results, seeds, stop), results)
+        try:
+            found = _filled(linearize(results, seeds, stop), results)
+        except Blocked as error:
+            # Carry on, so that one message lists what is in the way in both branches.
+            obstacles.extend(error.obstacles)
+            found = list(map(zero_tangent, results))
+        # Where the branches differ in rank, a real Reshape tells a reader of the file each one.
         return [
-            ops.assume_shape(t, y.dims)
+            ops.assume_shape(t, y.dims) if y.has_rank else P.Reshape(t, shape_of(y))
             for t, y in zip(found, compress(outputs, flags), strict=True)
         ]
 
     then, otherwise = node.attrs["branches"]
-    return _spread(
-        flags, P.branch(inputs[0], lambda: tangents_of(then), lambda: tangents_of(otherwise))
-    )
+    results = P.branch(inputs[0], lambda: tangents_of(then), lambda: tangents_of(otherwise))
+    if obstacles:
+        raise Blocked(obstacles)
+    return _spread(flags, results)
 
 
 def _if_transpose(node: Node, cts: Tangents, linear: Sequence[bool]) -> Tangents:
@@ -95,20 +108,60 @@ def _changes_shape(dims: Any) -> bool:
     return not isinstance(dims, tuple) or any(size is None for size in dims)
 
 
+Follow = Callable[[Node], Sequence[Tensor]]
+
+
+def _upstream(body: P.Body, results: Iterable[Tensor], follow: Follow) -> set[Tensor]:
+    """The tensors that lie before `results`, told apart by output in inner branches."""
+    found = set(results)
+    for node in reversed(body.nodes):
+        given = [output in found for output in node.outputs]
+        if not any(given):
+            continue
+        if follow is carriers and node.op is P.If:
+            for branch in node.attrs["branches"]:
+                found |= _upstream(branch, compress(branch.results, given), follow)
+        else:
+            found.update(follow(node))
+    return found
+
+
+def _states_before(parts: P.LoopParts, given: Sequence[bool], follow: Follow) -> list[bool]:
+    """Which states lie before the outputs that are flagged in `given`, over any number of steps."""
+    count, given = len(parts.state), given[1:]
+    flags = [a or b for a, b in zip(given[:count], given[count + len(parts.rows) :], strict=True)]
+    while True:
+        results = [*compress(parts.next_state, flags), *compress(parts.rows, given[count:])]
+        read = _upstream(parts.body, results, follow)
+        grown = [flag or state in read for flag, state in zip(flags, parts.state, strict=True)]
+        if grown == flags:
+            return flags
+        flags = grown
+
+
 @node_jvp_rule(P.Loop)
 def _loop(node: Node, inputs: Tensors, outputs: Tensors, tangents: Tangents) -> Tangents:
     parts = P.LoopParts(node)
     _reject_randomness(parts.body)
     seeds = _present(inputs, tangents)
-    if any(map(_changes_shape, parts.invariants)):
-        results = _with_padded_state(parts)
-        found = linearize(results, seeds, set(inputs))
-        return [None, *found, *[None] * len(parts.state)]
+    count, asked = len(parts.state), [output is not None for output in outputs]
     state_flags, row_flags = active_in_loop(parts, seeds)
+    state_flags = list(map(and_, state_flags, _states_before(parts, asked, carriers)))
+    row_flags = list(map(and_, row_flags, asked[1 + count :]))
+    flags = [*state_flags, *row_flags, *state_flags]
+    if not any(flags):
+        return [None] * len(outputs)
+    needed = _states_before(parts, [False, *flags], lambda each: each.inputs)
+    if any(map(_changes_shape, compress(parts.invariants, needed))):
+        wanted = list(map(and_, [*state_flags, *row_flags], asked[1:]))
+        results = list(compress(_with_padded_state(parts, needed, row_flags), wanted))
+        found = iter(linearize(results, seeds, set(inputs)))
+        return [None, *(next(found) if flag else None for flag in wanted), *[None] * count]
+    histories = list(compress(parts.history, needed))
     captured = {capture: seeds[capture] for capture in parts.captures if capture in seeds}
 
     def step(index: Tensor, *state_tangents: Tensor) -> list[Tensor]:
-        state = [ops.take(history, index, 0) for history in parts.history]
+        state = _among_state(parts, needed, [ops.take(h, index, 0) for h in histories])
         results, stop = _recomputed(parts.body, [index, *state])
         wanted = list(compress(results[1:], [*state_flags, *row_flags]))
         moving = dict(zip(compress(state, state_flags), state_tangents, strict=True))
@@ -116,42 +169,57 @@ def _loop(node: Node, inputs: Tensors, outputs: Tensors, tangents: Tangents) -> 
         rows = zip(found[len(moving) :], compress(parts.stacked, row_flags), strict=True)
         return [*found[: len(moving)], *(ops.assume_shape(t, y.shape[1:]) for t, y in rows)]
 
-    count = len(parts.state)
-    initial = list(compress(_filled(tangents[2 : 2 + count], parts.initial), state_flags))
-    flags = [*state_flags, *row_flags, *state_flags]
+    initial = _filled(
+        list(compress(tangents[2:], state_flags)), list(compress(parts.initial, state_flags))
+    )
     return [
         None,
         *_spread(flags, P.counted(ops.as_tensor(parts.steps.shape[0]), initial, step)[1:]),
     ]
 
 
-def _with_padded_state(parts: P.LoopParts) -> list[Tensor]:
-    """The results of a loop whose state changes shape, from a loop whose state does not.
+def _among_state(
+    parts: P.LoopParts, needed: Sequence[bool], given: Sequence[Tensor]
+) -> list[Tensor]:
+    """The needed states in their positions, between stand-ins that no result will depend on."""
+    return [
+        P.placeholder(param) if value is None else value
+        for param, value in zip(parts.state, _spread(needed, given), strict=True)
+    ]
+
+
+def _with_padded_state(
+    parts: P.LoopParts, needed: Sequence[bool], row_flags: Sequence[bool]
+) -> list[Any]:
+    """The flagged results of a loop whose state changes shape, from a loop whose state does not.
 
     A first run finds the largest shape of each state. The second carries the state in a buffer of
     that shape, beside its true shape.
     """
-    if any(
-        state.dtype == CONTAINER or isinstance(state.dims, UnknownShape) for state in parts.state
-    ):
+    initial, patterns = (list(compress(each, needed)) for each in (parts.initial, parts.invariants))
+    if any(not state.has_rank for state in compress(parts.state, needed)):
         raise NotDifferentiableError("its state is not a tensor of one known rank in all steps.")
-    trips, count = parts.steps.shape[0], len(parts.state)
-    varying = [slot for slot, dims in enumerate(parts.invariants) if _changes_shape(dims)]
+    trips, count = parts.steps.shape[0], len(initial)
+    varying = [slot for slot, dims in enumerate(patterns) if _changes_shape(dims)]
+
+    def advance(index: Tensor, state: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        results = parts.body.inline([index, *_among_state(parts, needed, state)])[1:]
+        return list(compress(results, needed)), list(compress(results[len(needed) :], row_flags))
 
     def measure(index: Tensor, *state: Tensor) -> list[Tensor]:
-        after = parts.body.inline([index, *state[:count]])[1 : 1 + count]
+        after, _ = advance(index, state[:count])
         peaks = zip(varying, state[count:], strict=True)
         return [ops.constant(True), *after, *(ops.maximum(p, shape_of(after[i])) for i, p in peaks)]
 
-    shapes = [shape_of(parts.initial[slot]) for slot in varying]
-    invariants = [*parts.invariants, *(shape.dims for shape in shapes)]
+    shapes = [shape_of(initial[slot]) for slot in varying]
+    invariants = [*patterns, *(shape.dims for shape in shapes)]
     limit, go = ops.as_tensor(trips), ops.constant(True)
-    measured = P.loop(limit, go, [*parts.initial, *shapes], measure, invariants)
+    measured = P.loop(limit, go, [*initial, *shapes], measure, invariants)
     peaks = zip(varying, measured[1 + count :], strict=False)
-    largest = {slot: elements(ops.stop_gradient(peak)) for slot, peak in peaks}
+    largest = {slot: _natural(ops.stop_gradient(peak)) for slot, peak in peaks}
 
     def open_axes(slot: int) -> list[int]:
-        return [axis for axis, size in enumerate(parts.invariants[slot]) if size is None]
+        return [axis for axis, size in enumerate(patterns[slot]) if size is None]
 
     def packed(state: Sequence[Tensor]) -> list[Tensor]:
         buffers = list(state)
@@ -163,16 +231,20 @@ def _with_padded_state(parts: P.LoopParts) -> list[Tensor]:
     def unpacked(buffers: Sequence[Tensor]) -> list[Tensor]:
         state = list(buffers[:count])
         for slot, shape in zip(varying, buffers[count:], strict=True):
-            windows = {axis: (0, elements(shape)[axis], 1) for axis in open_axes(slot)}
+            windows = {axis: (0, _natural(shape)[axis], 1) for axis in open_axes(slot)}
             state[slot] = ops.narrow_axes(state[slot], windows)
         return state
 
     def step(index: Tensor, *buffers: Tensor) -> list[Tensor]:
-        results = parts.body.inline([index, *unpacked(buffers)])
-        return [*packed(results[1 : 1 + count]), *results[1 + count :]]
+        after, rows = advance(index, unpacked(buffers))
+        return [*packed(after), *rows]
 
-    final, stacked = ops.counted_loop(trips, step, packed(parts.initial))
-    return [*unpacked(final), *stacked]
+    final, stacked = ops.counted_loop(trips, step, packed(initial))
+    return [*_spread(needed, unpacked(final)), *_spread(row_flags, stacked)]
+
+
+def _natural(shape: Tensor) -> Shape:
+    return tuple(maximum(size, 0) for size in elements(shape))
 
 
 def _row_reads(body: P.Body, wrt: Sequence[Tensor]) -> list[Node]:
@@ -189,20 +261,6 @@ def _row_reads(body: P.Body, wrt: Sequence[Tensor]) -> list[Node]:
     ]
 
 
-def _reached_backwards(parts: P.LoopParts, cts: Tangents) -> list[bool]:
-    """Which states get a cotangent. Zeros for the others could meet an infinite slope."""
-    count, given = len(parts.state), [ct is not None for ct in cts[1:]]
-    flags = [a or b for a, b in zip(given[:count], given[count + len(parts.rows) :], strict=True)]
-    while True:
-        results = [*compress(parts.next_state, flags), *compress(parts.rows, given[count:])]
-        nodes = ancestors(results, parts.body, carriers)
-        read = {*results, *(operand for node in nodes for operand in carriers(node))}
-        grown = [flag or state in read for flag, state in zip(flags, parts.state, strict=True)]
-        if grown == flags:
-            return flags
-        flags = grown
-
-
 def _loop_transpose(node: Node, cts: Tangents, linear: Sequence[bool]) -> Tangents:
     parts = P.LoopParts(node)
     body, count, trips = parts.body, len(parts.state), parts.steps.shape[0]
@@ -216,7 +274,8 @@ def _loop_transpose(node: Node, cts: Tangents, linear: Sequence[bool]) -> Tangen
     ct_final, ct_stacked = cts[1 : 1 + count], cts[1 + count : 1 + count + len(parts.rows)]
     ct_history = cts[1 + count + len(parts.rows) :]
 
-    reached = _reached_backwards(parts, cts)
+    # A state with no cotangent gets no zeros either, as they could meet an infinite slope.
+    reached = _states_before(parts, [ct is not None for ct in cts], carriers)
 
     def step(counter: Tensor, *carried: Tensor) -> list[Tensor]:
         index = trips - 1 - counter

@@ -12,6 +12,7 @@ from ...builder import primitives as P
 from ...builder.dtypes import CONTAINER, is_float, tangent_dtype, to_onnx_type
 from ...builder.errors import Error, NotDifferentiableError, ShapeError, UnknownRankError
 from ...builder.importer.nodes import import_again
+from ...builder.importer.unranked import import_flattened
 from ...builder.node import Node, Tensors
 from ...builder.tensor import Tensor, UnknownShape
 from ...builder.values import elements, shape_of
@@ -61,7 +62,7 @@ def _with_sizes(tensor: Tensor, dims: Sequence[Any]) -> Tensor:
             raise ShapeError(f"its result is {tensor!r}, and its rule states {list(dims)}.")
         own = tensor.shape
     else:
-        found = elements(ops.assume_shape(shape_of(tensor), (len(dims),)))
+        found = elements(ops.reshape(shape_of(tensor), [len(dims)]))
         own = tuple(sizes.maximum(size, 0) for size in found)
     pairs = zip(dims, own, strict=True)
     return ops.assume_shape(tensor, tuple(size if new is None else new for new, size in pairs))
@@ -116,7 +117,10 @@ def _imported_late(node: Node, inputs: Tensors, tangents: Tangents) -> Tangents:
     form = node.attrs["form"]
     operands = [P.Identity(_ranked(operand)) for operand in inputs]
     try:
-        results = import_again(form, operands)
+        try:
+            results = import_again(form, operands)
+        except UnknownRankError:
+            results = import_flattened(form, operands, node.outputs)
     except UnknownRankError:
         cause = _first_without_rank(node)
         if cause is node or cause.op is not P.Onnx or cause.attrs["form"].schema() is not None:
@@ -139,7 +143,7 @@ def _imported_late(node: Node, inputs: Tensors, tangents: Tangents) -> Tangents:
     return linearize(results, seeds, set(operands))
 
 
-def fitted(given: Any, like: Tensor, what: str) -> Tensor:
+def fitted(given: object, like: Tensor, what: str) -> Tensor:
     """A derivative that a user's function returned, in the dtype and shape of `like`."""
     if not isinstance(given, Tensor) or not is_float(given.dtype):
         raise NotDifferentiableError(

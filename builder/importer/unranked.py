@@ -1,0 +1,66 @@
+"""Operators on tensors of unknown rank, stated on their elements in a row or in a matrix."""
+
+from collections.abc import Sequence
+
+from .. import ops, sizes
+from .. import primitives as P
+from ..errors import UnknownRankError
+from ..sizes import Dim
+from ..tensor import Tensor
+from ..values import elements, known_ints, shape_of
+from .nodes import import_again
+
+_BROADCASTING = frozenset(["Add", "Sub", "Mul", "Div", "Pow", "Mod", "PRelu", "Where"])
+_BROADCASTING |= {"Max", "Min", "Sum", "Mean"}
+_ALONG_AN_AXIS = frozenset({"Softmax", "LogSoftmax", "LayerNormalization", "RMSNormalization"})
+
+
+def _natural(count: Tensor) -> Dim:
+    return sizes.maximum(elements(count)[0], 0)
+
+
+def _size(x: Tensor) -> Dim:
+    return x.size if x.has_rank else _natural(ops.constant_op("Size", x)[0])
+
+
+def _elements_of(x: Tensor, y: Tensor) -> Tensor:
+    """The elements of x, broadcast to the shape of y, as a vector."""
+    if x.dims == ():
+        return x
+    positions = P.Reshape(ops.iota(_size(x)), shape_of(x))
+    (spread,) = ops.constant_op("Expand", positions, shape_of(y))
+    return ops.take(ops.reshape(x, [_size(x)]), ops.reshape(spread, [_size(y)]), 0)
+
+
+def _matrix(x: Tensor) -> Tensor:
+    """x with all axes but the last as one."""
+    (flat,) = ops.constant_op("Flatten", x, axis=-1)
+    found = elements(ops.reshape(shape_of(flat), [2]))
+    return ops.reshape(x, [sizes.maximum(size, 0) for size in found])
+
+
+def _works_on_rows(form: P.Form, others: Sequence[Tensor]) -> bool:
+    """Whether the operator treats all axes of its first input but the last alike."""
+    if form.op_type == "MatMul":
+        return others[0].ndim <= 2
+    if form.op_type.startswith("Reduce"):
+        return bool(others) and known_ints(others[0]) == (-1,)
+    return form.op_type in _ALONG_AN_AXIS and form.attribute_values().get("axis", -1) == -1
+
+
+def import_flattened(
+    form: P.Form, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+) -> list[Tensor] | None:
+    """The results of a kept node in primitives, in the run-time shapes of its `outputs`."""
+    if not form.domain and form.op_type in _BROADCASTING:
+        rows = [_elements_of(x, outputs[0]) for x in inputs]
+        shape = next(row.shape for row in rows if row.ndim)
+        operands = [ops.assume_shape(row, shape) if row.ndim else row for row in rows]
+    elif not form.domain and _works_on_rows(form, inputs[1:]):
+        operands = [_matrix(inputs[0]), *inputs[1:]]
+    else:
+        raise UnknownRankError(form.obstacle)
+    results = import_again(form, operands)
+    if results is None:
+        return None
+    return [P.Reshape(new, shape_of(old)) for new, old in zip(results, outputs, strict=True)]
