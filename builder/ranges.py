@@ -1,7 +1,9 @@
 """Bounds on the elements of float Tensors, and whether they are safe from inf and NaN.
 
-Inputs and weights count as finite, and sums and products of finite numbers do not overflow. What
-remains are poles, roots and exponentials, which is where a mask must select rather than multiply.
+Weights count as finite, and sums and products of finite numbers do not overflow. What remains are
+poles, roots and exponentials, and feeds that hold inf or NaN on purpose, such as missing labels.
+There a mask must select rather than multiply. Once a feed has passed a sum or a matrix product it
+counts as finite, since an inf would have spread anyway.
 """
 
 import math
@@ -13,6 +15,7 @@ import numpy as np
 from . import primitives as P
 from .dtypes import BOOL, is_float
 from .node import Node, Primitive, carriers
+from .sizes import bounds
 from .tensor import Tensor
 from .walk import ancestors
 
@@ -20,7 +23,14 @@ from .walk import ancestors
 class Range(NamedTuple):
     low: float
     high: float
+    # Whether it is finite if the feeds are.
     finite: bool
+    # Whether an element of a feed reaches it without being summed with others.
+    is_fed: bool = False
+
+    @property
+    def is_safe(self) -> bool:
+        return self.finite and not self.is_fed
 
 
 ANY = Range(-math.inf, math.inf, True)
@@ -108,28 +118,47 @@ _RULES: dict[Primitive, Callable[..., Range]] = {
     # ONNX Runtime's Tanh and Sigmoid overshoot by a few units in the last place.
     P.Tanh: _within(-1.001, 1.001),
     P.Sigmoid: _within(-0.001, 1.001),
-    P.Softmax: lambda n, x: Range(0, 1, True),
+    P.Softmax: _within(0, 1),
     **dict.fromkeys(
         [P.Identity, P.Assume, P.Reshape, P.Transpose, P.Expand, P.Flip, P.Slice, P.Concat], _union
     ),
     **dict.fromkeys([P.Take, P.TakeAlong, P.GatherND, P.Where, P.Min, P.Cast], _union),
 }
 
+_SUMMING = frozenset({P.MatMul, P.Conv, P.ConvInput, P.ConvKernel, P.ReduceSum, P.Normalize})
 # These give finite results for finite operands.
-_TAME = frozenset(
-    {P.Input, P.Placeholder, P.MatMul, P.Conv, P.ConvInput, P.ConvKernel, P.Pad, P.CumSum, P.Atan}
-    | {P.TakeAdd, P.TakeAlongAdd, P.GatherNDAdd, P.Fused, P.Surrogate, P.LogSoftmax, P.Normalize}
+_TAME = _SUMMING | {P.Input, P.Placeholder, P.Pad, P.CumSum, P.Atan, P.LogSoftmax, P.Fused}
+_TAME |= {P.TakeAdd, P.TakeAlongAdd, P.GatherNDAdd, P.Surrogate, P.Sign, P.Floor, P.Ceil, P.Round}
+# Likewise, the ONNX operators that export keeps whole.
+_SUMMING_OPERATORS = frozenset(
+    {"Gemm", "Conv", "ConvTranspose", "ReduceMean", "AveragePool", "GlobalAveragePool"}
+    | {"BatchNormalization", "LayerNormalization", "InstanceNormalization", "GroupNormalization"}
 )
+_TAME_OPERATORS = _SUMMING_OPERATORS | {"MaxPool", "Gelu", "HardSwish", "HardSigmoid", "LeakyRelu"}
+
+
+def _of_integers(tensor: Tensor) -> Range:
+    value = tensor.value
+    if value is None or value.size != 1:
+        return Range(0, 1, True) if tensor.dtype == BOOL else ANY
+    return Range(*bounds(value.item()), True)
 
 
 def _evaluate(node: Node, output: Tensor) -> Range:
     if not is_float(output.dtype):
-        return Range(0, 1, True) if output.dtype == BOOL else ANY
-    operands: list[Range] = [operand.range for operand in carriers(node)]
-    if node.op in _RULES:
-        return _RULES[node.op](node, *operands)
-    is_tame = node.op in _TAME and all(operand.finite for operand in operands)
-    return ANY if is_tame else UNSAFE
+        return _of_integers(output) if output.dtype.kind in "iub" else ANY
+    op, operands = node.op, [operand.range for operand in carriers(node)]
+    operator = node.attrs["form"].op_type if "form" in node.attrs and op is not P.Fused else None
+    if op in _RULES:
+        result = _RULES[op](node, *operands)
+    else:
+        is_tame = op in _TAME or operator in _TAME_OPERATORS
+        result = ANY if is_tame and all(operand.finite for operand in operands) else UNSAFE
+    if op in _SUMMING or operator in _SUMMING_OPERATORS:
+        is_fed = False
+    else:
+        is_fed = op is P.Input or op is P.Placeholder or any(each.is_fed for each in operands)
+    return Range(result.low, result.high, result.finite, is_fed)
 
 
 class _Analysed:

@@ -9,7 +9,7 @@ from onnx import numpy_helper
 
 from ..builder import primitives as P
 from ..builder import sizes
-from ..builder.dtypes import BOOL, to_onnx_type
+from ..builder.dtypes import BOOL, is_float, to_onnx_type
 from ..builder.errors import ModelError
 from ..builder.node import Node, Primitive
 from ..builder.sizes import Dim, Shape
@@ -38,6 +38,16 @@ def _form(*primitives: Primitive) -> Callable[[Form], Form]:
 @_form(P.MatMul, P.Det, P.Softmax, P.LogSoftmax, P.Concat, P.Transpose, P.GatherND, P.RuntimeShape)
 def _as_named(e: Emitter, node: Node) -> Value:
     return e.op(node.op.name, *node.inputs, **node.attrs)
+
+
+@_form(P.Div)
+def _divide(e: Emitter, node: Node) -> Value:
+    (a, b), (y,) = node.inputs, node.outputs
+    # ONNX Runtime's DivMulFusion leaves a graph that does not load where two 1 / x meet in a Mul.
+    is_number = is_float(y.dtype) and a.node.op is P.Constant and a.size == 1
+    if is_number and y.dims == b.dims and a.node.attrs["storage"].array().item() == 1:
+        return e.op("Reciprocal", b)
+    return e.op("Div", a, b)
 
 
 @_form(P.Assume, P.Finite)

@@ -184,10 +184,12 @@ def prepare(outputs: Sequence[Tensor], inputs: Sequence[Tensor], target: Target)
     for tensor in inputs:
         first.stand_in(tensor)
     first.run(nodes, first.env)
-    simplified = [first.env[output] for output in outputs]
-
-    second = Rewriter([SIMPLIFICATIONS, TUNINGS, LOWERINGS], target, first.names)
-    nodes = ancestors(simplified)
-    second.count_uses(nodes, simplified)
-    second.run(nodes, second.env)
-    return Prepared([second.env[output] for output in simplified], first.inputs, second.names)
+    results, names = [first.env[output] for output in outputs], first.names
+    # Lowering comes last, since it hides from the tunings what they look for.
+    for table in (TUNINGS, LOWERINGS):
+        rewriter = Rewriter([SIMPLIFICATIONS, table], target, names)
+        nodes = ancestors(results)
+        rewriter.find_readers(nodes, results)
+        rewriter.run(nodes, rewriter.env)
+        results, names = [rewriter.env[result] for result in results], rewriter.names
+    return Prepared(results, first.inputs, names)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, TypeAlias, TypeVar
 
@@ -64,22 +63,31 @@ class Rewriter:
         # The names of forward values in the graph that is read, and in the one that is built.
         self._old_names = names
         self.names: dict[Tensor, str] = {}
-        # How often each tensor is read, likewise. Empty if the pass does not count.
-        self._old_uses: Counter[Tensor] = Counter()
-        self._uses: Counter[Tensor] = Counter()
+        # The nodes that read each tensor, with None for an output. Empty if the pass keeps none.
+        self._old_readers: dict[Tensor, list[Node | None]] = {}
+        self._readers: dict[Tensor, list[Node | None]] = {}
         self._made: dict[Any, Tensors] = {}
 
-    def count_uses(self, nodes: Iterable[Node], outputs: Iterable[Tensor]) -> None:
-        self._old_uses.update(outputs)
+    def find_readers(self, nodes: Iterable[Node], outputs: Iterable[Tensor]) -> None:
+        readers = self._old_readers
+        for output in outputs:
+            readers.setdefault(output, []).append(None)
         for node in nodes:
             if node.op is not P.Sizes:
-                self._old_uses.update(node.inputs)
-            for body in P.bodies_of(node):
-                self.count_uses(body.nodes, body.results)
+                for operand in node.inputs:
+                    readers.setdefault(operand, []).append(node)
+            if node.op.opens:
+                for body in P.bodies_of(node):
+                    self.find_readers(body.nodes, body.results)
+
+    def readers(self, tensor: Tensor) -> list[Node]:
+        """The nodes that read what `tensor` replaces, as they were before this pass."""
+        return [node for node in self._readers.get(tensor, ()) if node is not None]
 
     def is_shared(self, tensor: Tensor) -> bool:
         """Whether anything but the node being rewritten reads `tensor`."""
-        return self._uses[tensor] > 1
+        readers = self._readers.get(tensor, ())
+        return len(readers) > 1 and any(reader is not readers[0] for reader in readers)
 
     def __call__(
         self, op: Primitive, inputs: Tensors, attrs: Attrs, built: Tensors = ()
@@ -122,8 +130,11 @@ class Rewriter:
                     scope.origin = node.origin
                     for old, new in zip(node.outputs, self.visit(node, env), strict=True):
                         env[old] = new
-                        if old in self._old_uses:
-                            self._uses[new] += self._old_uses[old]
+                        readers = self._old_readers.get(old)
+                        if readers is not None:
+                            known = self._readers.setdefault(new, readers)
+                            if known is not readers:
+                                known += readers
                         name = self._old_names.get(old) or old.name
                         if name is not None:
                             self.names.setdefault(new, name)

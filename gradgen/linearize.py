@@ -97,10 +97,21 @@ def current_order() -> int:
     return max(scope.origin.order, 1) if scope.origin else 1
 
 
+def _masked_softmaxes(nodes: Iterable[Node]) -> set[Node]:
+    """Those whose result a Where selects from, as attention does for a row with no key to see."""
+    found = set()
+    for side in (side for node in nodes if node.op is P.Where for side in node.inputs[1:]):
+        while side.node.op in (P.Identity, P.Cast, P.Reshape, P.Assume, P.Transpose):
+            side = side.node.inputs[0]
+        if side.node.op is P.Softmax:
+            found.add(side.node)
+    return found
+
+
 class Linearizer:
     """Applies JVP rules, giving them the primal values that the exported graph will have."""
 
-    def __init__(self, nodes: Iterable[Node]) -> None:
+    def __init__(self, nodes: Sequence[Node]) -> None:
         # A rule that reads the result of an operator's equivalent gets the operator's own output,
         # so that the equivalent need not be computed as well.
         self._fused = {
@@ -111,6 +122,7 @@ class Linearizer:
             if result.node.origin is node.origin
         }
         self._widened: dict[Tensor, Tensor] = {}
+        self._masked = _masked_softmaxes(nodes)
 
     def primal(self, tensor: Tensor, quantised: bool = False) -> Tensor:
         """The value of `tensor` in the dtype of its tangent."""
@@ -132,6 +144,9 @@ class Linearizer:
                 numbers = set(carriers(node))
                 inputs = tuple(self.primal(t, quantised=t in numbers) for t in inputs)
                 outputs = tuple(self.primal(t, quantised=True) for t in outputs)
+        if node in self._masked:
+            # A row of only -inf gives NaN, which must not reach past the mask as 0 * NaN.
+            outputs = (ops.where(ops.isnan(outputs[0]), 0, outputs[0]),)
         results = list(JVP[op](node, inputs, outputs, tangents))
         for i, (tangent, output) in enumerate(zip(results, outputs, strict=True)):
             if tangent is not None and tangent.dims != output.dims:
@@ -154,9 +169,16 @@ def linearize(
     linearizer = Linearizer(nodes)
     tangents = dict(seeds)
     obstacles: list[tuple[Origin, str]] = []
+    # A seed moves a value after the node that made it, whose own slope may read that value.
+    makers = {t.node.origin: t for t in seeds if t.node.inputs and t.node.origin.order == 0}
+    unseeded: dict[Tensor, Tensor] = {}
     with originating(scope.origin):
         for node in nodes:
             incoming = input_tangents(node, tangents)
+            made = makers.get(node.origin.forward) if node.origin.forward and not stop else None
+            if made is not None:
+                before = {t: tangents[t] for t in node.inputs if t in tangents and t is not made}
+                incoming = input_tangents(node, {**unseeded, **before})
             if incoming is None:
                 continue
             scope.origin = node.origin.derivative(order)
@@ -167,8 +189,10 @@ def linearize(
                 # Carry on, so that one message can list everything that is in the way.
                 outgoing = [tangent_placeholder(output) for output in node.outputs]
             for output, tangent in zip(node.outputs, outgoing, strict=True):
-                if tangent is not None:
-                    tangents[output] = tangents[output] + tangent if output in seeds else tangent
+                if tangent is not None and output in seeds:
+                    unseeded[output], tangents[output] = tangent, seeds[output] + tangent
+                elif tangent is not None:
+                    tangents[output] = tangent
     if obstacles:
         raise Blocked(obstacles)
     return [tangents.get(output) for output in outputs]

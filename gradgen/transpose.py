@@ -46,7 +46,7 @@ def _hazards(nodes: Sequence[Node], linear: Container[Tensor]) -> set[Tensor]:
 def _is_wild(node: Node, linear: Container[Tensor]) -> bool:
     a, b = node.inputs
     factor = range_of(b if a in linear else a)
-    return not factor.finite or (node.op is P.Div and factor.low <= 0 <= factor.high)
+    return not factor.is_safe or (node.op is P.Div and factor.low <= 0 <= factor.high)
 
 
 class _Transposer:

@@ -4,7 +4,7 @@ Whatever they write must itself differentiate correctly, since an exported file 
 """
 
 from . import dtypes  # isort: skip  (its rules must come first)
-from . import convolution, functions, layout, scatter  # noqa: F401
+from . import broadcasting, convolution, functions, layout, scatter, sums  # noqa: F401
 from .table import LOWERINGS as LOWERINGS
 
 __all__ = ["LOWERINGS", "dtypes"]

@@ -42,14 +42,9 @@ def _patch_index(image: Shape, kernel_shape: Shape, positions: Shape, window: Wi
     return ops.reshape(offsets, [product(kernel_shape), product(positions)])
 
 
-def _patches(x: Tensor, kernel_shape: Shape, positions: Shape, window: Window) -> Tensor:
-    """[batch, group, channel and tap, position]"""
-    batch, channels, *image = x.shape
-    padded = ops.pad(x, [(0, 0), (0, 0), *zip(window.before, window.after, strict=True)])
-    flat = ops.reshape(padded, [batch, channels, product(padded.shape[2:])])
-    found = ops.take(flat, _patch_index(tuple(image), kernel_shape, positions, window), 2)
-    depth = channels // window.groups * product(kernel_shape)
-    return ops.reshape(found, [batch, window.groups, depth, product(positions)])
+def _padded(x: Tensor, window: Window, first_axis: int) -> Tensor:
+    spatial = enumerate(zip(window.before, window.after, strict=True), first_axis)
+    return ops.embed_axes(x, {i: (low, low + x.shape[i] + high, 1) for i, (low, high) in spatial})
 
 
 def _kernel_matrices(w: Tensor, groups: int) -> Tensor:
@@ -60,11 +55,18 @@ def _output_matrices(y: Tensor, groups: int) -> Tensor:
     return ops.reshape(y, [y.shape[0], groups, y.shape[1] // groups, product(y.shape[2:])])
 
 
+def _conv_by_patches(y_shape: Shape, x: Tensor, w: Tensor, window: Window) -> Tensor:
+    (batch, channels, *image), padded = x.shape, _padded(x, window, 2)
+    index = _patch_index(tuple(image), w.shape[2:], y_shape[2:], window)
+    patches = ops.take(ops.reshape(padded, [batch, channels, product(padded.shape[2:])]), index, 2)
+    patches = ops.reshape(patches, [batch, window.groups, product(w.shape[1:]), index.shape[1]])
+    return ops.reshape(P.MatMul(_kernel_matrices(w, window.groups), patches), y_shape)
+
+
 @lowering(P.Conv)
 def _conv(y: Tensor, x: Tensor, w: Tensor, window: Window) -> Tensor:
     if _lacks_kernel(x):
-        patches = _patches(x, w.shape[2:], y.shape[2:], window)
-        return ops.reshape(P.MatMul(_kernel_matrices(w, window.groups), patches), y.shape)
+        return _conv_by_patches(y.shape, x, w, window)
     return kernel("Conv", x, w, shape=y.shape, **_attributes(window, w.shape[2:]))
 
 
@@ -77,11 +79,30 @@ def _conv_input_by_patches(x_shape: Shape, y: Tensor, w: Tensor, window: Window)
     return ops.narrow_axes(whole, {2 + i: (window.before[i], n, 1) for i, n in enumerate(image)})
 
 
+def _mirrored(w: Tensor, groups: int) -> Tensor:
+    """The kernel turned round, with the input and output channels of each group exchanged."""
+    outputs, inputs, *taps = w.shape
+    flat = ops.reshape(w, [groups, outputs // groups, inputs, product(taps)])
+    turned = ops.flip(ops.swapaxes(flat, 1, 2), -1)
+    return ops.reshape(turned, [groups * inputs, outputs // groups, *taps])
+
+
 @lowering(P.ConvInput)
 def _conv_input(x: Tensor, y: Tensor, w: Tensor, shape: Tensor, window: Window) -> Tensor:
     if _lacks_kernel(y):
         return _conv_input_by_patches(x.shape, y, w, window)
     spans = window.spans(w.shape[2:])
+    if set(window.strides) == {1} and sizes.is_static(spans):
+        pads = [
+            int(span) - 1 - pad
+            for span, pad in zip(spans * 2, window.before + window.after, strict=True)
+        ]
+        if min(pads) >= 0:
+            # Conv has the better kernels, and the runtime folds the flipped weights when it loads.
+            opposite = window._replace(
+                before=tuple(pads[: len(spans)]), after=tuple(pads[len(spans) :])
+            )
+            return P.Conv(y, _mirrored(w, window.groups), window=opposite)
     reached = [
         (n - 1) * s + span for n, s, span in zip(y.shape[2:], window.strides, spans, strict=True)
     ]
@@ -101,7 +122,20 @@ def _conv_input(x: Tensor, y: Tensor, w: Tensor, shape: Tensor, window: Window) 
 
 @lowering(P.ConvKernel)
 def _conv_kernel(w: Tensor, x: Tensor, y: Tensor, shape: Tensor, window: Window) -> Tensor:
-    patches = _patches(x, w.shape[2:], y.shape[2:], window)
-    return ops.reshape(
-        ops.sum(P.MatMul(_output_matrices(y, window.groups), patches.mT), 0), w.shape
-    )
+    """One matrix product with all patches. Channels come last, so that Gather copies long runs."""
+    (batch, channels, *image), groups = x.shape, window.groups
+    outputs, taps, places = w.shape[0] // groups, product(w.shape[2:]), batch * product(y.shape[2:])
+    pixels = _padded(ops.moveaxis(x, 1, -1), window, 1)
+    pixels = ops.reshape(pixels, [batch, product(pixels.shape[1:-1]), channels])
+    patches = pixels
+    if taps != 1 or set(window.strides) != {1}:
+        index = _patch_index(tuple(image), w.shape[2:], y.shape[2:], window)
+        patches = ops.take(pixels, ops.transpose(index), 1)
+    patches = ops.reshape(patches, [places, taps, groups, w.shape[1]])
+    if groups > 1 and outputs == 1 == w.shape[1]:
+        weighted = patches * ops.reshape(ops.moveaxis(y, 1, -1), [places, 1, groups, 1])
+        return ops.reshape(ops.swapaxes(ops.sum(weighted, 0), 0, 1), w.shape)
+    patches = ops.reshape(ops.moveaxis(patches, 2, 0), [groups, places, taps * w.shape[1]])
+    rows = ops.reshape(ops.swapaxes(y, 0, 1), [groups, outputs, places])
+    found = ops.reshape(P.MatMul(rows, patches), [w.shape[0], taps, w.shape[1]])
+    return ops.reshape(ops.swapaxes(found, 1, 2), w.shape)

@@ -5,11 +5,11 @@ from typing import Any
 from ...builder import primitives as P
 from ...builder.node import Primitive, Tensors, scope
 from ...builder.tensor import Tensor
-from ..rewriter import Rules
+from ..rewriter import Rules, current
 
-# These run in both passes.
+# These run in every pass.
 SIMPLIFICATIONS = Rules()
-# These run in the second pass, which knows how often each value is read.
+# These run in the second pass, which knows what reads each value.
 TUNINGS = Rules()
 simplification = SIMPLIFICATIONS.register
 tuning = TUNINGS.register
@@ -29,6 +29,22 @@ def uniform(tensor: Tensor) -> Any:
         return None
     first = value.flat[0]
     return first if value.size == 1 or (value == first).all() else None
+
+
+def spread(*tensors: Tensor) -> frozenset[int]:
+    """The axes, counted from the end, along which the broadcast of these tensors extends."""
+    return frozenset(
+        axis for t in tensors for axis, size in enumerate(t.shape[::-1], 1) if size != 1
+    )
+
+
+def is_small(tensor: Tensor) -> bool:
+    """Whether the cost of a node outweighs that of its elements."""
+    return not tensor.has_rank or (isinstance(tensor.size, int) and tensor.size < 512)
+
+
+def is_for_cpu() -> bool:
+    return current().target != "cuda"
 
 
 def in_derivative() -> bool:

@@ -1,0 +1,40 @@
+"""N-d gathers and scatters as ones along a single axis, which share the flat index."""
+
+from ...builder import ops
+from ...builder import primitives as P
+from ...builder.sizes import Shape, product
+from ...builder.tensor import Tensor
+from ..rewriter import current
+from .tables import tuning
+
+
+def _flat_index(index: Tensor, shape: Shape) -> Tensor:
+    depth = int(index.shape[-1])
+    if depth < 2:
+        return ops.flat_index(index, shape)
+    # Looking an offset up wraps a negative index, and fails on one that is out of range.
+    rows = ops.reshape(index, [product(index.shape[:-1]), depth])
+    columns = ops.transpose(rows)
+    flat = None
+    for axis in range(depth):
+        offsets = ops.iota(shape[axis]) * product(shape[axis + 1 : depth])
+        part = ops.take(offsets, ops.take(columns, axis, 0), 0)
+        flat = part if flat is None else flat + part
+    assert flat is not None
+    return ops.reshape(flat, index.shape[:-1])
+
+
+@tuning(P.GatherNDAdd)
+def _gather_nd_add(y: Tensor, updates: Tensor, index: Tensor, shape: Tensor) -> Tensor:
+    rows = product(y.shape[: int(index.shape[-1])])
+    return ops.reshape(ops.take_add(updates, _flat_index(index, y.shape), rows), y.shape)
+
+
+@tuning(P.GatherND)
+def _gather_nd(y: Tensor, x: Tensor, index: Tensor) -> Tensor | None:
+    # Gather is two to seven times as fast, once a scatter needs the flat index anyway.
+    if not any(reader.op is P.GatherNDAdd for reader in current().readers(index)):
+        return None
+    depth = int(index.shape[-1])
+    rows = ops.reshape(x, [product(x.shape[:depth]), *x.shape[depth:]])
+    return ops.take(rows, _flat_index(index, x.shape), 0)
