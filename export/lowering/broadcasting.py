@@ -19,7 +19,7 @@ def _is_worthwhile(y: Tensor) -> bool:
 
 @lowering(P.Add, P.Sub, P.Mul, P.Div, P.Less, P.LessOrEqual, P.Equal, P.Where)
 def _scalar_with_column(y: Tensor, *operands: Tensor) -> Tensor | None:
-    # Against a last axis of size 1, a scalar of rank 0 is fifteen times as slow as one of full rank.
+    # Against a last axis of size 1, a scalar of rank 0 is 15 times as slow as one of full rank.
     if not y.has_rank or y.ndim < 2 or y.shape[-1] != 1 or not _is_worthwhile(y):
         return None
     if all(operand.ndim == y.ndim or operand.size != 1 for operand in operands):

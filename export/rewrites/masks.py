@@ -9,6 +9,7 @@ from .tables import in_derivative, is_for_cpu, is_small, operands_of, tuning, un
 
 # From here on softplus(x) rounds to x, and sigmoid(x) to 1.
 _SATURATED = {FLOAT32: 17.5, FLOAT64: 37.5}
+_COMPARISONS = (P.Less, P.LessOrEqual, P.Equal)
 _CONNECTIVES = (P.And, P.Or, P.Not, P.Expand, P.Reshape, P.Assume, P.Transpose)
 
 
@@ -46,9 +47,8 @@ def _expects_finite(condition: Tensor) -> bool:
             pending += node.inputs if node.op.elementwise else node.inputs[:1]
         elif node.op is P.IsNaN or node.op is P.Onnx:
             return False
-        elif node.op in (P.Less, P.LessOrEqual, P.Equal):
-            if not all(range_of(operand).finite for operand in node.inputs):
-                return False
+        elif node.op in _COMPARISONS and not all(range_of(t).finite for t in node.inputs):
+            return False
     return False
 
 

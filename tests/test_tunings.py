@@ -1,0 +1,177 @@
+"""Each rewrite for speed: that it applies, and that it gives what the plain form gives."""
+
+import numpy as np
+import pytest
+
+import onnxgrad as og
+from onnxgrad.export import prepare
+from onnxgrad.export.rewriter import Rules
+from support.running import DATA, assert_close, export, op_types, run, run_model
+
+RNG = np.random.default_rng(0)
+
+
+def normal(*shape):
+    return RNG.standard_normal(shape, np.float32)
+
+
+def plain_form(tensors, monkeypatch):
+    """Without the tunings, and without the lowerings that are there for the CPU's sake."""
+    with monkeypatch.context() as patch:
+        patch.setattr(prepare, "TUNINGS", Rules())
+        return og.to_onnx({f"result{i}": t for i, t in enumerate(tensors)}, target="cuda")
+
+
+W, V, INDEX = normal(6, 6), normal(6), RNG.integers(-9, 9, (400, 2))
+
+# A function of x [n, 6], and an operator that the tuned gradient has fewer of.
+CASES = {
+    "relu": (lambda x: og.relu(x @ W) @ W, "Where"),
+    "leaky_relu": (lambda x: og.leaky_relu(x @ W) @ W, "Where"),
+    "clip": (lambda x: og.clip(x @ W, -1, 1) @ W, "Where"),
+    "threshold": (lambda x: og.sin(og.where(9 * x > 20, 9 * x, og.softplus(9 * x))), "Softplus"),
+    "factors": (lambda x: og.sin(x * V * V[::-1] / 3), "Mul"),
+    "row_scale": (lambda x: og.sin(og.sum(x, 1, keepdims=True) * og.cos(x)[:, :1] * V), "Mul"),
+    "kron": (lambda x: og.sin(og.kron(x, W)), "ReduceSum"),
+    "kron_right": (lambda x: og.sin(og.kron(W, x)), "ReduceSum"),
+    "leading_sum": (lambda x: og.sin(x[0] + og.ones([900, 6])), "ReduceSum"),
+    "repeat": (lambda x: og.repeat_interleave(x, 4, 1) * normal(24) * x[:, :1], "Expand"),
+    "gather_nd": (lambda x: og.sin(og.gather_nd(x.reshape(-1, 12, 2)[:9], INDEX)), "GatherND"),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_tuned_derivatives_equal_the_plain_ones(name, monkeypatch, provider):
+    g = og.Graph()
+    x = g.input("x", "float32", ["n", 6])
+    function, avoided = CASES[name]
+    y = function(x)
+    first = og.grad(y * y, x)
+    tensors = [first, og.grad(og.sin(first), x), og.hvp(y * y, x, x)]
+    tuned, plain = export(tensors), plain_form(tensors, monkeypatch)
+    assert op_types(tuned).count(avoided) < op_types(plain).count(avoided)
+    feeds = {"x": normal(40, 6)}
+    expected = run_model(plain, feeds, optimize=False)
+    for optimize in (True, False):
+        for result, reference in zip(run_model(tuned, feeds, provider, optimize), expected, strict=True):
+            assert_close(result, reference, 2e-4)
+
+
+def test_batched_slopes_merge_before_they_meet_the_batch(monkeypatch):
+    x = og.Graph().input("x", "float32", ["n", 6])
+    distance = og.sum(x * x, 1, keepdims=True)
+    hessian = og.hessian(og.sum(og.tanh(og.sin(distance * V) @ W)), x)
+    tuned, plain = export([hessian]), plain_form([hessian], monkeypatch)
+
+    def batched_matrices(model):
+        shapes = [info.type.tensor_type.shape.dim for info in model.graph.value_info]
+        return sum(len(dims) == 3 and dims[2].dim_value == 6 for dims in shapes)
+
+    assert batched_matrices(tuned) < batched_matrices(plain) / 2
+    feeds = {"x": normal(5, 6)}
+    assert_close(run_model(tuned, feeds)[0], run_model(plain, feeds)[0], 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("function", "slope"),
+    [
+        (lambda h: og.sqrt(og.relu(h)), 0.25),
+        (lambda h: og.log(og.relu(h)), 0.25),
+        (lambda h: og.where(h > 0, og.sqrt(h), 0), 0.25),
+        (lambda h: og.relu(h) ** 0.5, 0.25),
+        (lambda h: og.where(h > -5, h, og.exp(-30 * h) * 0) * (h > 0), 1),
+    ],
+)
+def test_masks_still_select_where_a_slope_may_be_infinite(function, slope, provider):
+    x = og.Graph().input("x", "float32", ["n", 2])
+    gradient = og.grad(function(x @ np.eye(2)), x)
+    assert_close(run(gradient, {"x": np.float32([[-4, 4]])}, provider), [[0, slope]], 1e-6)
+
+
+def test_masks_still_select_on_what_is_fed(provider):
+    g = og.Graph()
+    x, label, seed = (g.input(name, "float32", ["n"]) for name in ("x", "label", "seed"))
+    known = g.input("known", "bool", ["n"])
+    gradients = [og.grad(og.relu(x), x, seed), og.grad(og.where(known, (x - label) ** 2, 0), x)]
+    feeds = {"x": np.float32([-1, 2]), "seed": np.float32([np.inf, 3]), "known": [False, True]}
+    results = run(gradients, {**feeds, "label": np.float32([np.nan, 1])}, provider)
+    assert [each.tolist() for each in results] == [[0, 3], [0, 2]]
+
+
+def test_softplus_is_accurate_everywhere_and_differentiates_again(provider):
+    x = og.Graph().input("x", "float32", ["n"])
+    at = np.float32([*np.linspace(-85, 120, 4101), 0, 1e30, np.inf, -np.inf])
+    model = export([og.softplus(x)])
+    assert "Softplus" not in op_types(model)
+    np.testing.assert_allclose(run_model(model, {"x": at}, provider)[0], np.logaddexp(0, np.float64(at)), 5e-7)
+    g = og.load(model)
+    first = og.grad(g["result0"], g["x"])
+    slope = 1 / (1 + np.exp(-np.float64(at[:-3])))
+    results = run([first, og.grad(first, g["x"])], {"x": at[:-3]}, provider)
+    np.testing.assert_allclose(results, [slope, slope * (1 - slope)], atol=1e-6)
+
+
+def test_a_low_softplus_threshold_is_kept():
+    g = og.Graph()
+    x = g.input("x", "float32", ["n"])
+    y = og.where(x > g.weight("threshold", np.float32(2)), x, og.softplus(x))
+    assert [each.tolist() for each in run([y, og.grad(y, x)], {"x": np.float32([3])})] == [[3], [1]]
+
+
+INDICES = {
+    "even": lambda rows, count: RNG.integers(-rows, rows, count),
+    "crowded": lambda rows, count: np.where(RNG.random(count) < 0.8, 0, RNG.integers(rows, size=count)),
+}
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+@pytest.mark.parametrize("kind", INDICES)
+def test_slots_add_every_update_exactly_once(kind, axis, provider):
+    g = og.Graph()
+    x = g.input("x", "float32", [["rows", 64], [5, "rows", 16], [8, 8, "rows"]][axis])
+    index = g.input("index", "int64", ["count"])
+    y = og.take(x, index, axis)
+    model = export([og.grad(y, x, g.input_like("seed", y))])
+    assert "TopK" in op_types(model)
+    for rows, count in [(7, 900), (900, 7), (1, 1), (5, 0), (0, 0), (50, 50)]:
+        shape = [rows if not isinstance(n, int) else n for n in x.shape]
+        chosen = INDICES[kind](rows, count) if count else np.zeros(0, np.int64)
+        seed = np.float32(RNG.integers(-9, 9, [*shape[:axis], count, *shape[axis + 1 :]]))
+        expected = np.zeros(shape, np.float32)
+        np.add.at(expected, (*[slice(None)] * axis, chosen), seed)
+        feeds = {x.name: expected, "index": chosen, "seed": seed}
+        np.testing.assert_array_equal(run_model(model, feeds, provider)[0], expected, strict=True)
+
+
+def test_slots_reject_an_index_out_of_range():
+    g = og.Graph()
+    x, index = g.input("x", "float32", ["rows", 64]), g.input("index", "int64", ["count", 1])
+    y = og.scatter_nd_add(x, index, g.input("updates", "float32", ["count", 64]))
+    with pytest.raises(Exception, match="(?i)out of range"):
+        run(y, {"x": normal(3, 64), "index": np.array([[3]]), "updates": normal(1, 64)})
+
+
+@pytest.mark.parametrize(
+    ("shape", "bias"), [((3_000_001,), ()), ((2_000_003, 2), (2,)), ((2, 2, 1_000_003), (2, 1))]
+)
+def test_long_sums_do_not_drift(shape, bias, provider):
+    g = og.Graph()
+    x = g.input("x", "float32", [f"n{i}" if n > 2 or i == 0 else n for i, n in enumerate(shape)])
+    b = g.weight("b", np.zeros(bias, np.float32))
+    gradient = run(og.grad(x + b, b, x), {"x": np.full(shape, 0.1, np.float32)}, provider)
+    np.testing.assert_allclose(gradient, 0.1 * np.prod(shape) / gradient.size, rtol=1e-4)
+
+
+def test_the_potential_needs_few_nodes():
+    g = og.load(DATA / "models/mlip/model.onnx")
+    energy, pos = g["energy"], g["pos"]
+    assert len(export([energy, og.grad(energy, pos)]).graph.node) <= 200
+    assert len(export([energy, og.hvp(energy, pos, g.input_like("v", pos))]).graph.node) <= 450
+
+
+def test_mixed_derivatives_in_a_loaded_intermediate_are_symmetric():
+    g = og.load(DATA / "models/pinn_mlp/model.onnx")
+    y, x, inner = g["y"], g["x"], g["tanh_1"]
+    both = [og.jacobian(og.grad(y, a), b) for a, b in ((x, inner), (inner, x))]
+    one, other = run(both, {"x": normal(1, 2)})
+    assert_close(one, other.transpose(2, 3, 0, 1), 1e-5)
