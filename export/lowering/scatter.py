@@ -15,6 +15,7 @@ from ...builder.tensor import Tensor
 from ...builder.values import elements, sizes_tensor
 from ..kernel import Kernel, kernel, kernels
 from ..rewriter import current
+from ..rewrites.gathers import along_one_axis
 from ..rewrites.tables import is_for_cpu, uniform
 from .table import lowering
 
@@ -112,6 +113,9 @@ def _take_add(
 @lowering(P.TakeAlongAdd)
 def _take_along_add(y: Tensor, updates: Tensor, index: Tensor, shape: Tensor, axis: int) -> Tensor:
     return _scatter_add(ops.zeros_like(y), index, updates, axis)
+
+
+lowering(P.GatherNDAdd)(along_one_axis)
 
 
 @lowering(P.Add)

@@ -25,7 +25,7 @@ def _flat_index(index: Tensor, shape: Shape) -> Tensor:
 
 
 @tuning(P.GatherNDAdd)
-def _gather_nd_add(y: Tensor, updates: Tensor, index: Tensor, shape: Tensor) -> Tensor:
+def along_one_axis(y: Tensor, updates: Tensor, index: Tensor, shape: Tensor) -> Tensor:
     rows = product(y.shape[: int(index.shape[-1])])
     return ops.reshape(ops.take_add(updates, _flat_index(index, y.shape), rows), y.shape)
 
