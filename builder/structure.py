@@ -122,7 +122,7 @@ def _settle_attribute(attribute: AttributeProto, folder: DataFolder, depth: int)
     if attribute.name == "sparse_value" and attribute.HasField("sparse_tensor"):
         tensor = onnx.numpy_helper.from_array(dense(attribute.sparse_tensor, folder))
         attribute.CopyFrom(onnx.helper.make_attribute("value", tensor))
-    outer = []
+    outer: list[str] = []
     for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
         for tensor in graph.initializer:
             _settle_tensor(tensor, folder)

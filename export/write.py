@@ -43,8 +43,8 @@ def save(
 ) -> None:
     """Write the model that `to_onnx` gives to `path`. A failure leaves existing files whole.
 
-    With `external_data` the weights go to `<path>.data`. By default they do if they pass 2 GB or
-    were loaded from external data.
+    `group` is as in `to_onnx`. With `external_data` the weights go to `<path>.data`. By default
+    they do if they pass 2 GB or were loaded from external data.
     """
     writable_path(path)
     write_model(*assemble(outputs, inputs, target), path, group=group, external_data=external_data)

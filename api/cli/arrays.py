@@ -135,7 +135,7 @@ def write_arrays(arrays: Mapping[str, Array], path: Path) -> None:
         if suffix == ".json":
             file.write(json.dumps({n: array.tolist() for n, array in arrays.items()}).encode())
         elif suffix == ".npy":
-            np.lib.format.write_array(file, *arrays.values(), allow_pickle=False)
+            np.lib.format.write_array(file, next(iter(arrays.values())), allow_pickle=False)
         else:
             # np.savez takes names as keywords, so it has no room for an output called "file".
             with zipfile.ZipFile(file, "w") as archive:

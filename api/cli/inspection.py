@@ -11,6 +11,7 @@ from ..builder.reading import declared_model
 from ..builder.tensor import Tensor
 from ..gradgen.derivatives import grad
 from ..gradgen.linearize import Blocked
+from ..runtime.cuda import cpu_fallbacks
 from .options import Model, ProviderName, StraightThrough, read_graph
 from .selection import all_values, floats
 from .terminal import byte_count, plain, progress, say, table, type_of
@@ -50,8 +51,6 @@ def _show_obstacles(graph: Graph) -> None:
 
 
 def _show_fallbacks(model: Model) -> None:
-    from ..runtime.cuda import cpu_fallbacks
-
     rows = [(op, f"node {node!r}", why) for node, op, why in cpu_fallbacks(declared_model(model))]
     table(f"\nNodes that would fall back from CUDA to the CPU ({len(rows)})", rows)
 

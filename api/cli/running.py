@@ -7,10 +7,13 @@ from typing import Annotated
 import numpy as np
 from typer import Exit, Option
 
-from .. import _runtime
 from ..builder.dtypes import Array
 from ..builder.errors import Error
+from ..builder.importer.load import load
+from ..builder.reading import TEXT_SUFFIXES
 from ..export.atomic import writable_path
+from ..runtime.check import check as check_orders
+from ..runtime.report import CheckError
 from ..runtime.session import Session
 from .arrays import as_arrays, read_feeds, write_arrays
 from .derivatives import warn_of_zeros
@@ -57,7 +60,8 @@ def run(
     if output is not None and writable_path(output).resolve() == model.resolve():
         raise Error("-o names the model itself. Choose another file for the results.")
     with progress(f"Loading {model}"):
-        session = Session(model, provider.value)
+        is_text = model.suffix in TEXT_SUFFIXES
+        session = Session(load(model).outputs if is_text else model, provider.value)
     feeds = read_feeds(inputs or [], session.input_names)
     with progress("Running"):
         arrays = as_arrays(session.run(feeds))
@@ -89,10 +93,10 @@ def check(
     warn_of_zeros(ys, xs)
     try:
         with progress("Checking"):
-            report = _runtime.check(
+            report = check_orders(
                 list(ys.values()), list(xs.values()), feeds, order, provider=provider.value
             )
-    except _runtime.CheckError as mismatch:
+    except CheckError as mismatch:
         complain("check failed", str(mismatch))
         raise Exit(1) from None
     say(str(report))

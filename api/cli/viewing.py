@@ -14,7 +14,7 @@ from http import HTTPStatus
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from importlib.resources import files
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 import onnx
 from typer import Option
@@ -38,10 +38,10 @@ _ORDER_COLOURS = "".join(
 
 
 class _Handler(SimpleHTTPRequestHandler):
-    extensions_map: ClassVar[dict[str, str]] = {".js": "text/javascript"}
-
     def __init__(self, pages: dict[str, tuple[str, bytes]], *args: Any) -> None:
         self._pages = pages
+        # Windows may list scripts as plain text, which browsers refuse to run as modules.
+        self.extensions_map = {".js": "text/javascript"}
         super().__init__(*args, directory=str(files("netron")))
 
     def handle(self) -> None:
