@@ -11,6 +11,7 @@ from onnx import ModelProto, TensorProto
 from ..builder.dtypes import Array, from_onnx_type
 from ..builder.errors import DTypeError, Error, ModelError, UnknownNameError, suggestion
 from ..builder.importer.load import load
+from ..builder.reading import PROTOBUF_LIMIT, TEXT_SUFFIXES, read
 from ..builder.tensor import Tensor
 from ..export.model import to_onnx
 from ..export.write import save
@@ -44,6 +45,9 @@ class _Options(NamedTuple):
 
 def _read(path: str | os.PathLike[str]) -> _Source:
     try:
+        if not os.path.isfile(path) or os.path.getsize(path) > PROTOBUF_LIMIT:
+            # It cannot be a model, and the reader says what it is.
+            read(path)
         return _Source(Path(path).read_bytes(), Path(path).absolute())
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
@@ -127,7 +131,8 @@ class Session:
         if isinstance(model, _Source):
             return model
         if isinstance(model, str | os.PathLike):
-            return _read(model)
+            is_text = Path(model).suffix in TEXT_SUFFIXES
+            return self._as_source(load(model).outputs) if is_text else _read(model)
         if isinstance(model, bytes):
             return _Source(model)
         if isinstance(model, ModelProto):

@@ -187,11 +187,34 @@ def test_external_data_is_found_from_any_folder(tmp_path, monkeypatch):
     np.testing.assert_array_equal(pickle.loads(pickled).run({"x": 2})["y"], 2 * weights)
 
 
+def test_external_data_outside_the_models_folder_is_refused(tmp_path):
+    g = og.Graph()
+    model = og.to_onnx({"y": g.input("x", "float32", []) * g.weight("w", np.ones(3000, "f"))})
+    onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True, location="model.data")
+    (tmp_path / "inner").mkdir()
+    for location in ("../model.data", str(tmp_path / "model.data"), "absent.data"):
+        model.graph.initializer[0].external_data[0].value = location
+        (tmp_path / "inner/model.onnx").write_bytes(model.SerializeToString())
+        with pytest.raises(og.Error, match="external data"):
+            og.Session(tmp_path / "inner/model.onnx")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(b"", "empty"), (b"version https://git-lfs.github.com/spec/v1", "Git LFS pointer")],
+)
+def test_a_file_that_is_no_model_is_explained(tmp_path, content, message):
+    (tmp_path / "model.onnx").write_bytes(content)
+    with pytest.raises(og.Error, match=message):
+        og.Session(tmp_path / "model.onnx")
+
+
 def test_bad_requests_are_errors(outputs, session, tmp_path):
     unknown = parsed("(float[1] x) => (float[1] y) {y = my.Thing(x)}")
     unknown.opset_import.add(domain="my", version=1)
     for request, message in [
         (lambda: og.Session(tmp_path / "absent.onnx"), "absent.onnx"),
+        (lambda: og.Session(tmp_path), "a folder"),
         (lambda: og.Session(unknown), "cannot load the model.*Thing"),
         (lambda: og.Session(outputs["y"]), "not from a Tensor"),
         (lambda: og.Session(outputs, "gpu"), "no provider 'gpu'"),
