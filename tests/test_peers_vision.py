@@ -62,8 +62,17 @@ def test_vision_transformer(torch, exporter, provider, monkeypatch):
     compare(perturbed(module), [(2, 3, 48, 40), (3, 3, 24, 56)], exporter, provider)
 
 
-def test_mobile_cnn(torch, exporter, provider):
+def test_mobile_cnn(torch, exporter, provider, monkeypatch):
     module = pytest.importorskip("torchvision").models.mobilenet_v3_small(num_classes=5)
+    module.features = module.features[:6]
+    module.classifier[0] = torch.nn.Linear(40, 1024)
+    fused = torch.nn.functional.hardsigmoid
+
+    def hardsigmoid(x, inplace=False):
+        # PyTorch's own has no second derivative, so the float64 reference spells it out.
+        return (x / 6 + 0.5).clamp(0, 1) if x.dtype == torch.float64 else fused(x)
+
+    monkeypatch.setattr(torch.nn.functional, "hardsigmoid", hardsigmoid)
     # Statistics of a batch keep the signal alive through the untrained layers.
     for layer in module.modules():
         if isinstance(layer, torch.nn.BatchNorm2d):

@@ -16,7 +16,7 @@ _FAR = 2.0**30
 class Taps(NamedTuple):
     """The pixels around coordinates on one axis. Axis 0 runs over the taps."""
 
-    index: Tensor
+    pixel: Tensor
     # None for a single tap.
     weight: Tensor | None
 
@@ -66,7 +66,7 @@ def weighted_pixels(x: Tensor, image: Tensor, taps: Sequence[Taps]) -> Tensor:
     rank, index, weight = len(taps), image, None
     for axis, (size, along) in enumerate(zip(x.shape[2:], taps, strict=True)):
         others = [i for i in range(rank) if i != axis]
-        index = index * size + ops.expand_dims(along.index, others)
+        index = index * size + ops.expand_dims(along.pixel, others)
         if along.weight is not None:
             factor = ops.expand_dims(along.weight, others)
             weight = factor if weight is None else weight * factor
@@ -81,7 +81,7 @@ def interpolated(x: Tensor, taps: Sequence[Taps]) -> Tensor:
     """[batch, point, channel] from taps of [tap, batch, point]. Outside x there are zeros."""
     framed = ops.pad(x, [(0, 0)] * 2 + [(1, 1)] * len(taps))
     inside = [
-        each._replace(index=ops.clip(each.index + 1, 0, size + 1))
+        each._replace(pixel=ops.clip(each.pixel + 1, 0, size + 1))
         for each, size in zip(taps, x.shape[2:], strict=True)
     ]
     return interpolated_inside(framed, inside)

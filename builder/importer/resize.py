@@ -78,8 +78,8 @@ def _from_scales(old: Dim, scales: Tensor, i: int, dtype: DType) -> _Axis:
 def _from_size(old: Dim, new: Dim, dtype: DType) -> _Axis:
     top, bottom = (ops.as_tensor(sizes.maximum(n, 1), dtype) for n in (new, old))
     factor = 1 if new == old else None if old == 0 else new // old
-    is_whole = isinstance(factor, int) and factor * old == new
-    return _Axis(old, sizes.maximum(new, 0), top / bottom, factor if is_whole else None)
+    whole = factor if isinstance(factor, int) and factor * old == new else None
+    return _Axis(old, sizes.maximum(new, 0), top / bottom, whole)
 
 
 def _keeping_ratio(axes: list[_Axis], policy: str) -> list[_Axis]:
@@ -166,9 +166,9 @@ def _normalized(taps: Taps, length: Dim, exclude_outside: int) -> Taps:
     assert taps.weight is not None
     weight = taps.weight
     if exclude_outside:
-        weight = ops.where((taps.index >= 0) & (taps.index < length), weight, 0)
+        weight = ops.where((taps.pixel >= 0) & (taps.pixel < length), weight, 0)
     total = ops.sum(weight, 0, keepdims=True)
-    return Taps(taps.index, weight / ops.where(ops.equal(total, 0), 1, total))
+    return Taps(taps.pixel, weight / ops.where(ops.equal(total, 0), 1, total))
 
 
 def _along(values: Tensor, axis: int, rank: int) -> Tensor:
@@ -176,7 +176,7 @@ def _along(values: Tensor, axis: int, rank: int) -> Tensor:
 
 
 def _blended(x: Tensor, axis: int, taps: Taps) -> Tensor:
-    index = ops.clip(taps.index, 0, x.shape[axis] - 1)
+    index = ops.clip(taps.pixel, 0, x.shape[axis] - 1)
     if taps.weight is None:
         return ops.take(x, index, axis)
     return ops.sum(ops.take(x, index, axis) * _along(taps.weight, axis, x.ndim), axis)
