@@ -97,6 +97,7 @@ class Session:
     """
 
     _CONFIG: tuple[tuple[str, str], ...] = ()
+    _MEMORY_PATTERN = True
 
     def __init__(
         self,
@@ -159,6 +160,7 @@ class Session:
         # Failures arrive as exceptions, and need not be printed as well.
         settings.log_severity_level = _FATAL_ONLY
         settings.intra_op_num_threads = self._options.threads or 0
+        settings.enable_mem_pattern = self._MEMORY_PATTERN
         for key, value in self._CONFIG:
             settings.add_session_config_entry(key, value)
         if path is not None:
@@ -227,7 +229,11 @@ class Session:
         return tuple(dict.fromkeys(outputs))
 
     def _run_bound(
-        self, feeds: Mapping[str, Any], names: Sequence[str], device: Provider
+        self,
+        feeds: Mapping[str, Any],
+        names: Sequence[str],
+        device: Provider,
+        into: Mapping[str, DeviceArray] | None = None,
     ) -> dict[str, DeviceArray]:
         if self._containers and (found := self._containers.intersection([*feeds, *names])):
             raise RunError(f"{min(found)!r} is not a tensor, so it needs `run` with plain arrays.")
@@ -241,7 +247,10 @@ class Session:
             for name, value in values.items():
                 binding.bind_ortvalue_input(name, value)
             for name in names:
-                binding.bind_output(name, device, self._options.device_id * (device == "cuda"))
+                if into and name in into:
+                    binding.bind_ortvalue_output(name, into[name]._value)
+                else:
+                    binding.bind_output(name, device, self._options.device_id * (device == "cuda"))
             binding.synchronize_inputs()
             self._session.run_with_iobinding(binding)
             binding.synchronize_outputs()
