@@ -1,5 +1,6 @@
 """Rules of elementwise primitives. x goes in, y comes out, dx is a tangent and ct a cotangent."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -176,7 +177,19 @@ def _clip(y: Tensor, tangents: Tangents, x: Tensor, low: Tensor, high: Tensor) -
     )
 
 
+def _scalings(tangent: Tensor) -> list[tuple[Tensor, Tensor | int]]:
+    """The tangent as a tangent times a slope. Rules put the tangent first in a product."""
+    factors = tangent.node.inputs if tangent.node.op is P.Mul else ()
+    return [(tangent, 1), *([(factors[0], factors[1])] if factors else [])]
+
+
 @node_jvp_rule(P.Where)
 def _where(node: Node, inputs: Tensors, outputs: Tensors, tangents: Tangents) -> Tangents:
+    condition, (da, db) = inputs[0], tangents[1:]
+    if da is not None and db is not None:
+        # Where both sides scale one tangent, as in LeakyRelu, choosing the slope is less work.
+        for (dx, left), (same, right) in itertools.product(_scalings(da), _scalings(db)):
+            if dx is same:
+                return [dx * where(condition, ops.as_tensor(left, dx.dtype), right)]
     # There is no transpose rule: `transpose` moves the mask past the slopes before it.
     return [where(inputs[0], *(0 if side is None else side for side in tangents[1:]))]
