@@ -6,7 +6,7 @@ import onnx
 
 from .. import ops
 from .. import primitives as P
-from ..dtypes import as_dtype, to_onnx_type
+from ..dtypes import BFLOAT16, CONTAINER, as_dtype, to_onnx_type
 from ..errors import DTypeError, Error, suggestion
 from ..node import Origin, originating, scope
 from ..ops import Operand
@@ -32,6 +32,10 @@ def _schema(op_type: str, domain: str, opset: int | None) -> tuple[onnx.defs.OpS
     return None, opset or versions[0]
 
 
+def _type_name(tensor: Tensor) -> str:
+    return f"tensor({onnx.TensorProto.DataType.Name(to_onnx_type(tensor.dtype)).lower()})"
+
+
 def _operands(schema: onnx.defs.OpSchema | None, inputs: tuple[Any, ...]) -> list[Tensor | None]:
     """Numbers and arrays take the dtype of the Tensors that share their type constraint."""
     if schema is None or not schema.inputs:
@@ -44,6 +48,8 @@ def _operands(schema: onnx.defs.OpSchema | None, inputs: tuple[Any, ...]) -> lis
     for formal, each in zip(formals, inputs, strict=True):
         if isinstance(each, Tensor) and formal.is_homogeneous:
             expected = dtypes.setdefault(formal.type_str, each.dtype)
+            if each.dtype not in (BFLOAT16, CONTAINER) and _type_name(each) not in formal.types:
+                raise DTypeError(f"{schema.name} cannot take {each.dtype} as its {formal.name}.")
             if expected != each.dtype:
                 raise DTypeError(f"{schema.name} cannot combine {expected} and {each.dtype}.")
     operands = []

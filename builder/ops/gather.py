@@ -201,8 +201,8 @@ def index_put(
     """
     x = as_tensor(x)
     listed = [indices] if isinstance(indices, Tensor | np.ndarray) else indices
-    if not len(listed):
-        raise ShapeError("index_put needs at least one index.")
+    if not isinstance(listed, Sequence) or not listed:
+        raise ShapeError("index_put needs a list of at least one index.")
     index = stack(broadcast_arrays(*integer_indices(listed, x.shape)), -1)
     if accumulate:
         return scatter_nd_add(x, index, value)

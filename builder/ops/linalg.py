@@ -2,7 +2,8 @@
 
 from .. import primitives as P
 from .. import sizes
-from ..errors import ShapeError
+from ..dtypes import BOOL
+from ..errors import DTypeError, ShapeError
 from ..sizes import Dim, product
 from ..tensor import Tensor
 from .arithmetic import where
@@ -16,6 +17,8 @@ from .shaping import interleave, moveaxis, reshape, squeeze, with_rank
 def matmul(x: Operand, y: Operand) -> Tensor:
     """The matrix product, with NumPy's batching and its treatment of vectors."""
     x, y = common(x, y)
+    if x.dtype == BOOL:
+        raise DTypeError("matmul needs numbers, not bool. Convert with astype.")
     if x.ndim == 0 or y.ndim == 0:
         raise ShapeError(f"matmul needs operands of rank 1 or more, not {x!r} and {y!r}. Use *.")
     result = P.MatMul(with_rank(x, max(x.ndim, 2)), y if y.ndim > 1 else reshape(y, [y.size, 1]))

@@ -57,6 +57,8 @@ def constant(value: Any, dtype: DTypeLike | None = None) -> Tensor:
         raise ShapeError(f"a constant must be a rectangular array: {error}") from None
     if array.dtype.kind in "OSUM":
         raise DTypeError(f"expected a Tensor, a number or an array, not {value!r:.60}.")
+    if array.dtype.kind == "c":
+        raise DTypeError("complex numbers are not supported. Keep the two parts as real Tensors.")
     if dtype is not None:
         target = as_dtype(dtype)
     elif array.dtype.kind == "f" and not isinstance(value, np.ndarray | np.generic):

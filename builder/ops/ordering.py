@@ -81,6 +81,8 @@ def kthvalue(
 
 def _position_of(op_type: str, x: Operand, axis: int | None, keepdims: bool) -> Tensor:
     x = _comparable(as_tensor(x))
+    if x.has_rank and (x.size if axis is None else x.shape[as_axis(axis, x.ndim)]) == 0:
+        raise ShapeError(f"{op_type.lower()} has no elements to choose from in {x!r}.")
     if axis is None:
         (index,) = constant_op(op_type, flatten(x), axis=0, keepdims=0)
         return reshape(index, [1] * x.ndim) if keepdims else index

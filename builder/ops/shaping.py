@@ -3,9 +3,11 @@
 import builtins
 from collections.abc import Sequence
 
+import numpy as np
+
 from .. import primitives as P
 from .. import sizes
-from ..errors import ShapeError
+from ..errors import DTypeError, ShapeError
 from ..sizes import Dim, Shape, Size, product
 from ..tensor import Tensor, UnknownShape
 from ..values import dims_tensor, elements, sizes_tensor
@@ -39,6 +41,8 @@ def view(x: Operand, shape: ShapeLike) -> Tensor:
 
     As in PaddlePaddle, a size of 0 copies that size of x, unless x is known to be empty.
     """
+    if isinstance(shape, str | type | np.dtype):
+        raise DTypeError(f"view takes a shape, not {shape!r}. To convert the values, use astype.")
     x, target = as_tensor(x), as_shape(shape)
     if 0 in target and x.size != 0:
         target = tuple(x.shape[i] if n == 0 and i < x.ndim else n for i, n in enumerate(target))
@@ -131,7 +135,7 @@ def broadcast_arrays(*operands: Tensor) -> list[Tensor]:
 
 def concatenate(tensors: Sequence[Operand], axis: int = 0) -> Tensor:
     """Join Tensors along an existing axis."""
-    if isinstance(tensors, Tensor) or not len(tensors):
+    if not isinstance(tensors, Sequence | np.ndarray) or not len(tensors):
         raise ShapeError("concatenate needs a list of one or more Tensors.")
     parts = common(*tensors)
     axis = as_axis(axis, parts[0].ndim)
@@ -140,7 +144,7 @@ def concatenate(tensors: Sequence[Operand], axis: int = 0) -> Tensor:
 
 def stack(tensors: Sequence[Operand], axis: int = 0) -> Tensor:
     """Join Tensors of one shape along a new axis."""
-    if isinstance(tensors, Tensor) or not len(tensors):
+    if not isinstance(tensors, Sequence | np.ndarray) or not len(tensors):
         raise ShapeError("stack needs a list of one or more Tensors.")
     return concatenate([expand_dims(part, axis) for part in common(*tensors)], axis)
 

@@ -129,6 +129,8 @@ def pad(x: Operand, pad_width: Any, mode: str = "constant", constant_values: Ope
     if mode != "constant":
         for axis, (before, after) in enumerate(widths):
             if (before, after) != (0, 0):
+                if x.shape[axis] == 0:
+                    raise ShapeError(f"the {mode} mode cannot pad an empty axis of {x!r}.")
                 x = take(x, _pad_index(x.shape[axis], before, after, mode), axis)
         return x
     windows = {i: (lo, x.shape[i] + lo + hi, 1) for i, (lo, hi) in enumerate(widths)}
