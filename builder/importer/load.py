@@ -40,6 +40,8 @@ def _opsets(model: ModelProto) -> dict[str, int]:
         raise ModelError(
             "the model names no opset, so it is truncated or damaged. Export or download it again."
         )
+    # ONNX Runtime takes its own operators without an import, and its optimizer writes such files.
+    opsets.setdefault("com.microsoft", 1)
     version, newest = opsets.setdefault("", P.BASE_OPSET), onnx.defs.onnx_opset_version()
     if version < OLDEST_OPSET:
         raise ModelError(
