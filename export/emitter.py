@@ -57,7 +57,7 @@ class Emitter:
         if value.tensor is None:
             value.tensor = tensor
         if value.wish is None:
-            value.wish = self._names.get(tensor)
+            value.wish = tensor.name or self._names.get(tensor)
 
     def constant(self, array: Array) -> Value:
         content = tuple(array.flat) if array.dtype.kind == "O" else array.tobytes()

@@ -39,12 +39,14 @@ def _needs(node: Node, live: set[Tensor]) -> Iterable[Tensor]:
     if op is P.If:
         flags = [output in live for output in node.outputs]
         inside = [live_tensors(b.nodes, compress(b.results, flags)) for b in node.attrs["branches"]]
-        return [node.inputs[0], *(t for t in node.inputs[1:] if any(t in each for each in inside))]
+        return [node.inputs[0], *inside[0], *inside[1]]
     if op is P.Loop:
         parts = P.LoopParts(node)
         flags, needed = live_in_loop(parts, live)
-        captures = (capture for capture in parts.captures if capture in needed)
-        return [parts.limit, parts.go, *compress(parts.initial, flags), *captures]
+        # Its form states the sizes of each row, which the runtime cannot know after zero steps.
+        stacks = [t for t in (*parts.stacked, *parts.history) if t in live and t.has_rank]
+        rows = _defining(size for stack in stacks for size in stack.shape[1:])
+        return [parts.limit, parts.go, *compress(parts.initial, flags), *needed, *rows]
     return node.inputs
 
 

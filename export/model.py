@@ -11,9 +11,9 @@ from ..builder.graph import Graph
 from ..builder.node import bulk_allocation
 from ..builder.storage import Storage
 from ..builder.tensor import Tensor
-from ..builder.walk import ancestors
 from .emitter import Emitter
 from .forms import FORMS, check_opsets
+from .grouping import group_derivatives
 from .liveness import live_tensors
 from .naming import Namespace, name_steps, name_values
 from .prepare import Prepared, prepare
@@ -65,7 +65,7 @@ def _checked_inputs(inputs: Sequence[Tensor | str], graph: Graph | None) -> list
 
 def _emit(prepared: Prepared, listed: list[Tensor] | None) -> Emitter:
     emitter = Emitter(FORMS, prepared.names)
-    nodes = ancestors(prepared.outputs)
+    nodes = prepared.nodes
     live = live_tensors(nodes, prepared.outputs)
     candidates = sorted(prepared.inputs, key=lambda t: prepared.inputs[t].node.serial)
     emitter.sizes.offer(t for t in candidates if t in live)
@@ -186,16 +186,20 @@ def to_onnx(
     inputs: Sequence[Tensor | str] | None = None,
     *,
     target: Target = "portable",
+    group: bool = False,
 ) -> ModelProto:
     """The model that computes `outputs`, a mapping of names to Tensors.
 
     Its inputs are those that the outputs need, in declaration order, or exactly the list
     `inputs`, in which a weight or an intermediate value becomes an input. `target` is "portable",
-    "cpu" or "cuda", and steers the choice among equivalent ONNX forms.
+    "cpu" or "cuda", and steers the choice among equivalent ONNX forms. With `group`, each
+    forward node's derivative is one local function, which Netron can expand.
     """
     model, initializers = assemble(outputs, inputs, target)
     if stored_bytes(initializers) > _PROTOBUF_LIMIT:
         raise ModelError("the weights pass 2 GB, which a ModelProto cannot hold. Use og.save.")
+    if group:
+        group_derivatives(model)
     for name, storage in initializers.items():
         initializer = model.graph.initializer.add()
         initializer.CopyFrom(storage.proto())

@@ -13,7 +13,7 @@ from ..builder.values import dims_tensor, moved_sizes, sizes_tensor
 from ..builder.walk import ancestors
 from .kernel import Kernel
 from .lowering import LOWERINGS
-from .rewriter import Rewriter, Target
+from .rewriter import Rewriter, Rules, Target
 from .rewrites import SIMPLIFICATIONS, TUNINGS
 
 _VIEWS = frozenset({P.Reshape, P.Assume, P.Transpose, P.Expand, P.Cast, P.Identity, P.Fused})
@@ -23,6 +23,7 @@ _FLOAT64_KERNELS = frozenset({"Gemm", "LayerNormalization", "MaxPool", "TopK", "
 
 class Prepared(NamedTuple):
     outputs: list[Tensor]
+    nodes: list[Node]
     # Each tensor that the file may take as an input, and the user's Tensor that it stands for.
     inputs: dict[Tensor, Tensor]
     names: dict[Tensor, str]
@@ -48,9 +49,10 @@ class _Simplifier(Rewriter):
     """The first pass. It also cuts the graph at the inputs and settles each Fused node."""
 
     def __init__(self, target: Target, cuts: Iterable[Tensor]) -> None:
-        super().__init__([SIMPLIFICATIONS], target, {})
+        super().__init__(SIMPLIFICATIONS, Rules(), target, {})
         self.cuts = set(cuts)
         self.inputs: dict[Tensor, Tensor] = {}
+        self._stand_ins: dict[Tensor, Tensor] = {}
         self._opened: set[Origin] = set()
         self._own_sizes: dict[Dim, Dim] = {}
         # Sizes that were computed before a cut, and are now read off the tensor that is fed.
@@ -104,8 +106,8 @@ class _Simplifier(Rewriter):
         elif op is P.Input:
             return (self.stand_in(node.outputs[0]),)
         else:
-            outputs = super().visit(node, env)
-        if self.cuts.isdisjoint(node.outputs):
+            outputs = Rewriter.visit(self, node, env)
+        if not self.cuts or self.cuts.isdisjoint(node.outputs):
             return outputs
         pairs = zip(node.outputs, outputs, strict=True)
         return tuple(self.stand_in(old) if old in self.cuts else new for old, new in pairs)
@@ -136,8 +138,8 @@ class _Simplifier(Rewriter):
 
     def stand_in(self, tensor: Tensor) -> Tensor:
         """The input of the file for `tensor`, whose sizes refer to nothing that is computed."""
-        if tensor in self.env:
-            return self.env[tensor]
+        if tensor in self._stand_ins:
+            return self._stand_ins[tensor]
         dims = tensor.dims
         if isinstance(dims, UnknownShape):
             is_plain = dims.tensor.node.op is P.Input
@@ -148,7 +150,7 @@ class _Simplifier(Rewriter):
             )
         else:
             new = self._with_own_sizes(tensor)
-        self.env[tensor], self.inputs[new] = new, tensor
+        self._stand_ins[tensor], self.inputs[new] = new, tensor
         return new
 
     def _with_own_sizes(self, tensor: Tensor) -> Tensor:
@@ -184,12 +186,14 @@ def prepare(outputs: Sequence[Tensor], inputs: Sequence[Tensor], target: Target)
     for tensor in inputs:
         first.stand_in(tensor)
     first.run(nodes, first.env)
-    results, names = [first.env[output] for output in outputs], first.names
+    results = [first.env.get(output, output) for output in outputs]
+    changed = True
     # Lowering comes last, since it hides from the tunings what they look for.
-    for table in (TUNINGS, LOWERINGS):
-        rewriter = Rewriter([SIMPLIFICATIONS, table], target, names)
-        nodes = ancestors(results)
+    for rules in (TUNINGS, LOWERINGS):
+        rewriter = Rewriter(rules, SIMPLIFICATIONS, target, first.names)
+        nodes = ancestors(results) if changed else nodes
         rewriter.find_readers(nodes, results)
         rewriter.run(nodes, rewriter.env)
-        results, names = [rewriter.env[result] for result in results], rewriter.names
-    return Prepared(results, first.inputs, names)
+        results = [rewriter.env.get(result, result) for result in results]
+        changed = bool(rewriter.env)
+    return Prepared(results, ancestors(results) if changed else nodes, first.inputs, first.names)

@@ -51,47 +51,50 @@ def _key(op: Primitive, inputs: Tensors, attrs: Attrs) -> Any:
 
 
 class Rewriter:
-    """One pass. While it runs, every node that anything builds goes through its rules."""
+    """One pass. While it runs, every node that anything builds goes through its rules.
 
-    def __init__(self, tables: Iterable[Rules], target: Target, names: dict[Tensor, str]) -> None:
-        self.target = target
-        self.rules = Rules()
-        for table in tables:
-            for op, rules in table.items():
-                self.rules.setdefault(op, []).extend(rules)
+    Args:
+        settled: rules that an earlier pass has applied, so that only new nodes need them.
+        names: the names of forward values, to which the pass adds those of their replacements.
+    """
+
+    def __init__(self, rules: Rules, settled: Rules, target: Target, names: dict[Tensor, str]):
+        self.target, self.names = target, names
+        self._own_rules = rules
+        self._all_rules = {op: settled.get(op, []) + rules.get(op, []) for op in {*settled, *rules}}
+        # What has replaced each tensor. One that is missing stays as it is.
         self.env: dict[Tensor, Tensor] = {}
-        # The names of forward values in the graph that is read, and in the one that is built.
-        self._old_names = names
-        self.names: dict[Tensor, str] = {}
         # The nodes that read each tensor, with None for an output. Empty if the pass keeps none.
-        self._old_readers: dict[Tensor, list[Node | None]] = {}
         self._readers: dict[Tensor, list[Node | None]] = {}
         self._made: dict[Any, Tensors] = {}
 
     def find_readers(self, nodes: Iterable[Node], outputs: Iterable[Tensor]) -> None:
-        readers = self._old_readers
+        readers = self._readers
         for output in outputs:
             readers.setdefault(output, []).append(None)
         for node in nodes:
             if node.op is not P.Sizes:
                 for operand in node.inputs:
-                    readers.setdefault(operand, []).append(node)
+                    if operand in readers:
+                        readers[operand].append(node)
+                    else:
+                        readers[operand] = [node]
             if node.op.opens:
                 for body in P.bodies_of(node):
                     self.find_readers(body.nodes, body.results)
 
     def readers(self, tensor: Tensor) -> list[Node]:
-        """The nodes that read what `tensor` replaces, as they were before this pass."""
+        """The nodes that read `tensor` or what it replaces, as they were before this pass."""
         return [node for node in self._readers.get(tensor, ()) if node is not None]
 
     def is_shared(self, tensor: Tensor) -> bool:
         """Whether anything but the node being rewritten reads `tensor`."""
         readers = self._readers.get(tensor, ())
-        return len(readers) > 1 and any(reader is not readers[0] for reader in readers)
+        return len(readers) > 1 and (
+            readers[0] is not readers[1] or any(each is not readers[0] for each in readers)
+        )
 
-    def __call__(
-        self, op: Primitive, inputs: Tensors, attrs: Attrs, built: Tensors = ()
-    ) -> Tensors:
+    def __call__(self, op: Primitive, inputs: Tensors, attrs: Attrs) -> Tensors:
         key = _key(op, inputs, attrs)
         table = self._made
         if key in table:
@@ -99,27 +102,9 @@ class Rewriter:
         for table in scope.traces:
             if key in table:
                 return table[key]
-        outputs = self._rewritten(op, built or op.build(inputs, attrs))
+        outputs = _rewritten(op.build(inputs, attrs), self._all_rules.get(op, ()))
         if key is not None:
             table[key] = outputs
-        return outputs
-
-    def _rewritten(self, op: Primitive, outputs: Tensors) -> Tensors:
-        y = outputs[0]
-        if op is P.Sizes:
-            return outputs
-        if y.value is not None:
-            folded = _folded(y)
-            if folded is not None:
-                return (folded,)
-        elif not op.opens and y.has_rank and 0 in y.shape and (empty := _empty(y)) is not None:
-            return (empty,)
-        node = y.node
-        for rule in self.rules.get(op, ()):
-            result = rule(y, *node.inputs, **node.attrs)
-            if result is not None:
-                results = (result,) if isinstance(result, Tensor) else result
-                return tuple(map(_in_shape_of, results, outputs))
         return outputs
 
     def run(self, nodes: Iterable[Node], env: dict[Tensor, Tensor]) -> None:
@@ -128,36 +113,57 @@ class Rewriter:
             with originating(scope.origin):
                 for node in nodes:
                     scope.origin = node.origin
-                    for old, new in zip(node.outputs, self.visit(node, env), strict=True):
-                        env[old] = new
-                        readers = self._old_readers.get(old)
-                        if readers is not None:
-                            known = self._readers.setdefault(new, readers)
-                            if known is not readers:
-                                known += readers
-                        name = self._old_names.get(old) or old.name
-                        if name is not None:
-                            self.names.setdefault(new, name)
+                    outputs = self.visit(node, env)
+                    if outputs is not node.outputs:
+                        self._replace(node.outputs, outputs, env)
         finally:
             scope.rewriter = outer
+
+    def _replace(self, olds: Tensors, news: Tensors, env: dict[Tensor, Tensor]) -> None:
+        for old, new in zip(olds, news, strict=True):
+            if new is not old:
+                env[old] = new
+                if old in self._readers:
+                    self._readers.setdefault(new, []).extend(self._readers[old])
+                name = old.name or self.names.get(old)
+                if name is not None:
+                    self.names.setdefault(new, name)
 
     def replay_body(self, body: P.Body, env: dict[Tensor, Tensor]) -> None:
         self.run(body.nodes, env)
 
     def visit(self, node: Node, env: dict[Tensor, Tensor]) -> Tensors:
-        op = node.op
+        op, inputs = node.op, node.inputs
         if op in _LEAVES:
             return node.outputs
-        inputs = []
         # A body owns only the nodes made while it is traced, so it cannot keep an old one.
-        can_keep = not scope.traces
-        for operand in node.inputs:
-            new = env.get(operand, operand)
-            can_keep = can_keep and new is operand
-            inputs.append(new)
-        if op.rebind is not None and not (can_keep and op is P.Sizes):
-            return reapply(node, inputs)
-        return self(op, tuple(inputs), node.attrs, node.outputs if can_keep else ())
+        if scope.traces or not env.keys().isdisjoint(inputs) or (op.rebind and op is not P.Sizes):
+            return reapply(node, [env.get(operand, operand) for operand in inputs])
+        key = _key(op, inputs, node.attrs)
+        outputs = self._made.get(key)
+        if outputs is None:
+            outputs = _rewritten(node.outputs, self._own_rules.get(op, ()))
+            if key is not None:
+                self._made[key] = outputs
+        return outputs
+
+
+def _rewritten(outputs: Tensors, rules: Iterable[Rule]) -> Tensors:
+    y = outputs[0]
+    node, dims = y.node, y.dims
+    if y.value is not None or node.op is P.Sizes:
+        folded = None if node.op is P.Sizes else _folded(y)
+        if folded is not None:
+            return (folded,)
+    elif type(dims) is tuple and 0 in dims and (empty := _empty(y)) is not None:
+        return (empty,)
+    inputs, attrs = node.inputs, node.attrs
+    for rule in rules:
+        result = rule(y, *inputs, **attrs) if attrs else rule(y, *inputs)
+        if result is not None:
+            results = (result,) if isinstance(result, Tensor) else result
+            return tuple(map(_in_shape_of, results, outputs))
+    return outputs
 
 
 def current() -> Rewriter:
@@ -182,7 +188,7 @@ def _folded(y: Tensor) -> Tensor | None:
 def _empty(y: Tensor) -> Tensor | None:
     # ONNX Runtime deletes an Expand to a constant shape with a 0 in it, and keeps the old shape.
     is_fill = y.node.op is P.Expand and y.node.inputs[0].value is not None
-    if y.dtype.kind not in "fiub" or (is_fill and y.node.inputs[0].dims == ()):
+    if y.node.op.opens or y.dtype.kind not in "fiub" or (is_fill and y.node.inputs[0].dims == ()):
         return None
     return P.Expand(ops.constant(0, y.dtype), sizes_tensor(y.shape))
 

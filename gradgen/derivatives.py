@@ -17,6 +17,7 @@ from ..builder.walk import ancestors
 from . import rules  # noqa: F401  (fills the tables)
 from .linearize import active_nodes, linearize, tangent_placeholder, zero_tangent
 from .registry import Tangent
+from .rules.foreign import forward_mode
 from .transpose import transpose
 
 Many = Tensor | Sequence[Tensor]
@@ -131,7 +132,7 @@ def jvp(y: Sequence[Tensor], x: Many, tangent: Any) -> list[Tensor]: ...
 def jvp(y: Many, x: Many, tangent: Any) -> Any:
     """The change in y when x moves along `tangent`, which mirrors `x`. The result mirrors `y`."""
     ys, xs = float_tensors(y, "y"), float_tensors(x, "x")
-    with differentiating(ys, xs) as order:
+    with differentiating(ys, xs) as order, forward_mode():
         seeds: dict[Tensor, Tensor] = {}
         for each, seed in zip(xs, _seeds(tangent, xs, x, "tangent"), strict=True):
             seeds[each] = seeds[each] + seed if each in seeds else seed

@@ -23,6 +23,7 @@ from .linearize import (
 )
 from .matrices import basis, for_each_pair
 from .registry import SLOPE, Tangent, Tangents, add_tangents
+from .rules.foreign import forward_mode
 from .samples import check_independent, check_samples
 
 
@@ -85,7 +86,7 @@ class _Propagation:
 
 
 def _laplacian(y: Tensor, x: Tensor, batched: bool) -> Tensor:
-    with differentiating([y], [x], orders=2) as order:
+    with differentiating([y], [x], orders=2) as order, forward_mode():
         # This also finds, in one message, every operator that is in the way.
         dx = tangent_placeholder(x)
         (dy,) = linearize([y], {x: dx}, order=order)

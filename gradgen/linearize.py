@@ -1,6 +1,8 @@
 """Forward mode: extend a graph with the tangents of its values."""
 
+import functools
 from collections.abc import Container, Iterable, Mapping, Sequence
+from typing import Any
 
 from ..builder import ops
 from ..builder import primitives as P
@@ -111,7 +113,8 @@ def _masked_softmaxes(nodes: Iterable[Node]) -> set[Node]:
 class Linearizer:
     """Applies JVP rules, giving them the primal values that the exported graph will have."""
 
-    def __init__(self, nodes: Sequence[Node]) -> None:
+    def __init__(self, nodes: Sequence[Node], results: Sequence[Tensor] = ()) -> None:
+        self._nodes, self._results = nodes, results
         # A rule that reads the result of an operator's equivalent gets the operator's own output,
         # so that the equivalent need not be computed as well.
         self._fused = {
@@ -123,6 +126,10 @@ class Linearizer:
         }
         self._widened: dict[Tensor, Tensor] = {}
         self._masked = _masked_softmaxes(nodes)
+
+    @functools.cached_property
+    def _wanted(self) -> set[Tensor]:
+        return {*self._results, *(operand for node in self._nodes for operand in carriers(node))}
 
     def primal(self, tensor: Tensor, quantised: bool = False) -> Tensor:
         """The value of `tensor` in the dtype of its tangent."""
@@ -147,7 +154,11 @@ class Linearizer:
         if node in self._masked:
             # A row of only -inf gives NaN, which must not reach past the mask as 0 * NaN.
             outputs = (ops.where(ops.isnan(outputs[0]), 0, outputs[0]),)
-        results = list(JVP[op](node, inputs, outputs, tangents))
+        asked: Any = outputs
+        if self._results and (op is P.If or op is P.Loop):
+            # What lies only before an output that nothing reads must not block the derivative.
+            asked = tuple(output if output in self._wanted else None for output in outputs)
+        results = list(JVP[op](node, inputs, asked, tangents))
         for i, (tangent, output) in enumerate(zip(results, outputs, strict=True)):
             if tangent is not None and tangent.dims != output.dims:
                 results[i] = (P.Expand if op.elementwise else P.Assume)(tangent, shape_of(output))
@@ -166,7 +177,7 @@ def linearize(
     """
     order = order or current_order()
     nodes, _ = active_nodes(outputs, seeds, stop)
-    linearizer = Linearizer(nodes)
+    linearizer = Linearizer(nodes, outputs)
     tangents = dict(seeds)
     obstacles: list[tuple[Origin, str]] = []
     # A seed moves a value after the node that made it, whose own slope may read that value.

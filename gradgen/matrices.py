@@ -1,6 +1,7 @@
 """Jacobians and Hessians: the linear graph applied to a whole basis at once."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, Literal, TypeAlias, get_args
 
 from ..builder import ops, sizes
@@ -11,6 +12,7 @@ from ..builder.tensor import Tensor
 from .batch import batch
 from .derivatives import Many, differentiating, finished, float_tensors, mirror
 from .linearize import linearize, tangent_placeholder
+from .rules.foreign import forward_mode
 from .samples import check_independent, check_samples
 from .transpose import transpose
 
@@ -66,11 +68,13 @@ def _jacobian(
         shape = y.shape + x.shape[batched:]
         rows, columns = product(y.shape[batched:]), product(x.shape[batched:])
         dx = tangent_placeholder(x)
-        (dy,) = linearize([y], {x: dx}, order=order)
+        is_forward = _is_forward(mode, rows, columns)
+        with forward_mode() if is_forward else nullcontext():
+            (dy,) = linearize([y], {x: dx}, order=order)
         if dy is not None and batched and not is_checked:
             check_independent(dy, dx)
         matrix = None
-        if dy is not None and _is_forward(mode, rows, columns):
+        if dy is not None and is_forward:
             matrix = ops.moveaxis(_on_basis(dy, dx, batched, chunk_size), 0, -1)
         elif dy is not None:
             ct = ops.ones_like(dy) if rows == 1 else tangent_placeholder(y)

@@ -45,9 +45,11 @@ def _expects_finite(condition: Tensor) -> bool:
         node = pending.pop().node
         if node.op in _CONNECTIVES:
             pending += node.inputs if node.op.elementwise else node.inputs[:1]
-        elif node.op is P.IsNaN or node.op is P.Onnx:
-            return False
-        elif node.op in _COMPARISONS and not all(range_of(t).finite for t in node.inputs):
+        elif (
+            node.op is P.IsNaN
+            or node.op is P.Onnx
+            or (node.op in _COMPARISONS and not all(range_of(t).finite for t in node.inputs))
+        ):
             return False
     return False
 
