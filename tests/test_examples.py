@@ -74,15 +74,16 @@ def test_grad_cam_matches_pytorch(provider):
 
     example = importlib.import_module("grad_cam")
     photo = str(cbook.get_sample_data("grace_hopper.jpg", asfileobj=False))
-    network = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
+    # In float32, PyTorch's own rounding can tip a Relu, which moves the map by 1e-3.
+    network = timm.create_model("resnet18.a1_in1k", pretrained=True).eval().double()
     _, whole = example.read_photo(photo)
     crops = np.concatenate([whole[..., :150, 30:200], whole[..., -150:, :170]])
     for layer, module in (("relu_16", network.layer4), ("relu_12", network.layer3)):
         example.main([photo, "--layer", layer, "--picture", "heat.png"])
         seen = []
         module.register_forward_hook(lambda _, __, output, seen=seen: seen.append(output))
-        for image in (whole, crops):
-            best, labels = network(torch.tensor(image)).max(dim=1)
+        for image in (whole[..., :200, :], crops):
+            best, labels = network(torch.tensor(image).double()).max(dim=1)
             (slope,) = torch.autograd.grad(best.sum(), seen[-1])
             heat = (slope.mean((2, 3), keepdim=True) * seen[-1]).sum(1, keepdim=True).relu()
             heat = heat / heat.amax((2, 3), keepdim=True)

@@ -147,6 +147,22 @@ def test_a_failed_step_leaves_the_state_as_it_was(step, provider):
     assert Path("after").read_bytes() == step.state_path.read_bytes()
 
 
+@pytest.mark.parametrize("optimizer", [og.train.AdamW(), og.train.SGD(0.1, 0.9, nesterov=True)])
+def test_in_place_gives_the_same_numbers_and_keeps_the_weights_after_a_failure(optimizer, provider):
+    step = og.train.save_step(save_network("model.onnx"), "step.onnx", "mse", "*", optimizer)
+    safe, lean = (og.train.Trainer(step, None, provider, in_place=flag) for flag in (False, True))
+    (batch,) = batches(1)
+    with pytest.raises(og.Error, match="target"):
+        lean.step({"x": batch["x"]})
+    assert lean.fit(batches()) == safe.fit(batches())
+    with pytest.raises(og.Error, match="not applied"):
+        lean.step({**batch, "x": batch["x"] * np.nan})
+    np.testing.assert_equal(lean.weights(), safe.weights())
+    for attempt in (lambda: lean.step(batch), lambda: lean.save("state")):
+        with pytest.raises(og.Error, match="spoilt"):
+            attempt()
+
+
 def test_progress_shows_on_a_terminal_alone(step, monkeypatch, capsys):
     trainer = og.train.Trainer(step)
     trainer.fit(batches(3))

@@ -50,6 +50,21 @@ def _progress(total: int | None, shown: bool) -> Iterator[Callable[[float], None
         yield lambda loss: bar.update(task, advance=1, loss=loss)
 
 
+class _StepSession(Session):
+    # From the second run on, a pattern takes one large block beside what the first run took.
+    _MEMORY_PATTERN = False
+
+    def check(self, feeds: Mapping[str, Any]) -> Mapping[str, Any]:
+        return self._signature.checked(feeds)
+
+    def run_into(
+        self, feeds: Mapping[str, Any], into: Mapping[str, DeviceArray]
+    ) -> dict[str, Array]:
+        """Write some outputs into these arrays, and return the others. `feeds` are checked ones."""
+        results = self._run_bound(feeds, self.output_names, self.provider, into)
+        return {name: result.numpy() for name, result in results.items() if name not in into}
+
+
 class Trainer:
     """Runs a step file, and keeps its state in the provider's memory between steps.
 
@@ -57,6 +72,8 @@ class Trainer:
         step: the file that `save_step` wrote, or what that call returned.
         state: a state to resume from. The default is the first state, beside the step file.
         provider, device_id, threads: as in `og.Session`.
+        in_place: saves memory by updating the optimizer's sums where they lie. A step that fails
+            while it runs then spoils them: the weights stay good, but training cannot go on.
     """
 
     def __init__(
@@ -67,10 +84,14 @@ class Trainer:
         device_id: int = 0,
         *,
         threads: int | None = None,
+        in_place: bool = False,
     ) -> None:
         self._header, self._layout = read_step(step)
-        self._session = Session(step, provider, device_id, threads=threads)
+        self._session = _StepSession(step, provider, device_id, threads=threads)
+        self._in_place, self._is_spoilt = in_place, False
+        # Each step reads `_state` and writes `_next`, and then the two trade places.
         self._state: dict[str, DeviceArray] = {}
+        self._next: dict[str, DeviceArray] = {}
         self._load(state_path(step) if state is None else state)
         self.provider: str = self._session.provider
 
@@ -82,7 +103,13 @@ class Trainer:
                 f"{os.fspath(path)!r} is the state of another step: "
                 f"{_difference(found, self._layout)}. Use the step file that it was saved with."
             )
-        self._state = {name: self._session.to_device(name, arrays.pop(name)) for name in found}
+        for name in found:
+            array = arrays.pop(name)
+            own = self._state[name] = self._session.to_device(name, array)
+            # One node reads a sum, before it is written. The backward pass may read a weight late.
+            is_sum = name.startswith(OPTIMIZER) and name != STEP_COUNT
+            shared = self._in_place and is_sum
+            self._next[name] = own if shared else self._session.to_device(name, array)
         # What `step` and `fit` feed unless they are given a rate. It is saved with the state.
         self.learning_rate: float = header.learning_rate
 
@@ -99,7 +126,8 @@ class Trainer:
     def step(self, batch: Batch, learning_rate: float | None = None) -> dict[str, Array]:
         """Train on one batch. Returns `loss`, as it was before the update, and any other outputs.
 
-        If the step fails or its loss is not finite, it raises and the state stays as it was.
+        If the step fails or its loss is not finite, it raises and the state stays as it was
+        (but see `in_place`).
         """
         if not isinstance(batch, Mapping):
             raise DTypeError(f"a batch maps input names to arrays, and {batch!r:.60} does not.")
@@ -107,17 +135,25 @@ class Trainer:
             raise Error(f"the Trainer feeds {own[0]!r} itself. Leave it out of the batch.")
         rate = self.learning_rate if learning_rate is None else learning_rate
         check_range("learning_rate", rate)
-        results = self._session.run_on_device({**batch, RATE: np.float32(rate), **self._state})
-        state = {name: results.pop(NEXT + name) for name in self._layout}
-        outputs = {name: result.numpy() for name, result in results.items()}
+        self._require_sound()
+        feeds = self._session.check({**batch, RATE: np.float32(rate), **self._state})
+        self._is_spoilt = self._in_place
+        outputs = self._session.run_into(feeds, {NEXT + n: a for n, a in self._next.items()})
         for name in ("loss", "gradient_norm"):
             if name in outputs and not np.isfinite(outputs[name]).all():
                 raise Error(
                     f"step {self.steps + 1} gave a {name} of {outputs[name]}, and was not applied. "
                     "Check the batch, or start again with a lower learning rate or a clip_norm."
                 )
-        self._state = state
+        self._state, self._next, self._is_spoilt = self._next, self._state, False
         return outputs
+
+    def _require_sound(self) -> None:
+        if self._is_spoilt:
+            raise Error(
+                "a step of this in_place Trainer failed, which spoilt the optimizer's sums. Keep "
+                "the weights with write_model, or resume from a saved state."
+            )
 
     def fit(
         self,
@@ -148,6 +184,7 @@ class Trainer:
 
     def save(self, path: PathLike) -> None:
         """Write the state, from which `Trainer(step, path)` goes on exactly."""
+        self._require_sound()
         check_range("learning_rate", self.learning_rate)
         header = self._header._replace(learning_rate=float(self.learning_rate))
         write_state(path, {name: array.numpy() for name, array in self._state.items()}, header)
