@@ -142,3 +142,16 @@ def test_swiglu_which_the_runtime_cannot_run_matches_its_closed_form(provider):
     assert_close(y, a * gate * b, 1e-6)
     assert_close(da, b * gate * (1 + 0.5 * a * (1 - gate)), 1e-6)
     assert_close(db, a * gate, 1e-6)
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        *(node for node in NODES if "Norm" in node.op_type and node.inputs[0] is IMAGE),
+        Node("BatchNormalization", [IMAGE, *statistics(4)], {"training_mode": 1}, 3),
+    ],
+    ids=str,
+)
+def test_an_empty_batch_gives_zero_weight_gradients(node, provider):
+    for gradient in node.gradients_at({0: IMAGE[:0]}, provider):
+        assert not gradient.any()

@@ -127,3 +127,13 @@ def test_a_class_of_no_probability_leaves_the_loss_finite(provider):
     (loss,), (gradient,) = node.derivatives(np.float32, provider)
     assert_close(loss, np.log(2), 1e-6)
     assert_close(gradient, np.cos(loss) * np.array([[0, -0.5, 0.5], [0, 0, 0]]), 1e-6)
+
+
+@pytest.mark.parametrize(
+    "empty",
+    [{0: Q[:0], 1: K[:0], 2: V[:0]}, {0: Q[:, :, :0]}, {1: K[:, :, :0], 2: V[:, :, :0]}],
+    ids=["samples", "queries", "keys"],
+)
+def test_attention_over_nothing_has_zero_gradients(empty, provider):
+    for gradient in attention([Q, K, V], is_causal=1).gradients_at(empty, provider):
+        assert not gradient.any()

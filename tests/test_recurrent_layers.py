@@ -87,3 +87,10 @@ def test_padding_may_hold_nan(provider):
     node.inputs[0][2:, 1:] = np.nan
     for actual, each in zip(node.derivatives(np.float32, provider)[1], expected, strict=True):
         assert_close(actual, each, 1e-6)
+
+
+@pytest.mark.parametrize(("steps", "batch"), [(0, 3), (4, 0)])
+def test_no_steps_or_no_samples_give_zero_weight_gradients(steps, batch, provider):
+    node = layer("LSTM", "bidirectional", bare=True)
+    for gradient in node.gradients_at({0: normal(steps, batch, FEATURES)}, provider):
+        assert not gradient.any()

@@ -108,7 +108,7 @@ VARIANTS = [
         rotary_embedding_dim=2,
     ),
     group_query(4, [3, 3], 4, packed=True, softcap=2.0, scale=0.4),
-    group_query(4, [3, 1], 4),
+    group_query(4, [3, 1], 4, k_quant_type="NONE", sliding_window_cache=0, qk_norm_epsilon=1e-6),
     group_query(4, [3, 1], 4, local_window_size=2),
     group_query(4, [3, 3], 4, local_window_size=2, smooth_softmax=1),
     group_query(3, [2, 2], 3, causal=0),
@@ -145,3 +145,8 @@ def test_a_shared_cache_buffer_is_refused_with_the_way_out():
     g = og.load(node.model()[0])
     with pytest.raises(og.Error, match="without past_present_share_buffer"):
         og.grad(g["y0"], g["in0_"])
+
+
+@pytest.mark.parametrize("node", NODES, ids=str)
+def test_every_float_type(node, provider):
+    node.verify_dtypes(provider)

@@ -205,10 +205,14 @@ def _group_query_attention(
     rotary_interleaved: int = 0,
     smooth_softmax: int = -1,
     qk_output: int = 0,
+    sliding_window_cache: int = 0,
+    k_quant_type: str = "NONE",
+    v_quant_type: str = "NONE",
+    qk_norm_epsilon: float = 1e-6,
 ) -> list[Tensor]:
-    if others:
+    if others or sliding_window_cache or {k_quant_type, v_quant_type} != {"NONE"}:
         raise Unsupported(
-            "there is no rule for it with a quantised cache, built-in normalisation or "
+            "there is no rule for it with a quantised or sliding cache, built-in normalisation or "
             "query_seqlens. Export the model without them."
         )
     if key is None or value is None:

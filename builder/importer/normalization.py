@@ -44,9 +44,11 @@ def _batch_norm(
         return [ops.astype(wide * slope + (spread(bias) - spread(mean) * slope), x.dtype)]
 
     axes = [0, *range(2, x.ndim)] if is_spatial else [0]
-    batch_mean = ops.mean(wide, axes, keepdims=True)
+    # An empty batch must leave the weights' gradients at 0, not NaN.
+    count = sizes.maximum(product(x.shape[axis] for axis in axes), 1)
+    batch_mean = ops.sum(wide, axes, keepdims=True) / count
     centred = wide - batch_mean
-    batch_variance = ops.mean(centred * centred, axes, keepdims=True)
+    batch_variance = ops.sum(centred * centred, axes, keepdims=True) / count
     inverse = _inverse_root(batch_variance, epsilon)
     y = centred * (spread(scale) * inverse) + spread(bias)
 

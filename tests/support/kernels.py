@@ -97,3 +97,12 @@ class Node:
             assert_close(values[0], exact_values[0], tolerance)
             together = [np.concatenate([*map(np.ravel, g)]) for g in (gradients, exact_gradients)]
             assert_close(*together, tolerance)
+
+    def gradients_at(self, replaced, provider):
+        """Gradients from a model of dynamic sizes, with other arrays at these positions."""
+        model, feeds = self.model(dynamic=True)
+        feeds.update({f"in{i}_": array for i, array in replaced.items()})
+        g = og.load(model)
+        gradients = run(og.grad(og.sin(g["y0"]), list(g.inputs.values())), feeds, provider)
+        assert [each.shape for each in gradients] == [array.shape for array in feeds.values()]
+        return gradients
