@@ -3,8 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest
 
-.PHONY: demo test lint sweep test-peers test-cuda test-web test-view test-oldest test-pythons \
-	test-ray test-gpu-wheel test-large bench operators
+HOSTS := web view oldest-runtime pythons ray gpu-wheel large-model install
+
+.PHONY: demo test lint sweep operators bench test-peers test-cuda $(HOSTS:%=test-%)
 
 $(VENV)/.has-%: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
@@ -32,3 +33,27 @@ lint: $(VENV)/.has-dev
 	cp -rp builder gradgen export runtime build/lint/onnxgrad/
 	$(BIN)/mypy build/lint/onnxgrad
 	PYTHONPATH=build/lint $(BIN)/lint-imports --no-cache
+
+sweep: $(VENV)/.has-dev
+	$(PYTEST) -q -s -m sweep
+
+operators: $(VENV)/.has-dev
+	$(BIN)/python docs/generate_operators.py
+
+test-peers: $(VENV)/.has-dev $(VENV)/.has-peers $(VENV)/.has-examples
+	$(PYTEST) -q -m peers
+
+test-ray: $(VENV)/.has-ray
+
+$(HOSTS:%=test-%): test-%: $(VENV)/.has-dev
+	$(PYTEST) -q -m hosts tests/hosts/test_$(subst -,_,$*).py
+
+# An environment of its own, since the cpu wheel installed over the gpu wheel removes CUDA.
+test-cuda:
+	test -x $(VENV)-gpu/bin/pip || $(PYTHON) -m venv $(VENV)-gpu
+	$(VENV)-gpu/bin/pip install --quiet -e ".[gpu,dev]"
+	$(VENV)-gpu/bin/pytest -q --require-cuda
+
+bench: $(VENV)/.has-peers
+	$(BIN)/python benchmarks/run.py
+	$(BIN)/python benchmarks/generator.py
