@@ -130,7 +130,11 @@ class _Point:
         on_kink = self._orders.twin.has_kinks and verdict.refuted + verdict.open > 0
         resolution = verdict.resolution
         if on_kink or (verdict.open and not verdict.refuted):
-            beside = self._orders.run_twin(order, self._shifted(self._beside, 0))
+            try:
+                beside = self._orders.run_twin(order, self._shifted(self._beside, 0))
+            except RunError:
+                problem = "a size changes as soon as x moves from these feeds. Give others."
+                return self._unsuitable(row, problem)
             verdict = self._judge(order, self._beside, beside[: built.split])
         compared = verdict.confirmed + verdict.refuted
         row = Row(order, self.sizes, verdict.error, None, None, compared, verdict.open, on_kink)

@@ -169,7 +169,8 @@ def with_rounding(
         # A hash of the value, so that what was tied stays tied.
         pattern = ops.sin(phase * (count * count + 1e7 * ops.clip(value, -1e6, 1e6)))
         error = pattern * (strength * _ROUNDING[original.dtype])
-        # ONNX Runtime's Sigmoid and Softplus have an absolute accuracy, not a relative one.
-        return value + error if op in (P.Sigmoid, P.Softplus) else value * (1 + error)
+        # ONNX Runtime's kernels for these have only an absolute accuracy near 0.
+        is_absolute = op in (P.Sigmoid, P.Softplus, P.LogSoftmax)
+        return value * (1 + error) + (error if is_absolute else 0)
 
     return Twin(outputs, shifts, frozen, disturb).outputs
