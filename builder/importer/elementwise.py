@@ -110,3 +110,7 @@ def _cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> T
 @importer("CastLike", keep=False)
 def _cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
     return _converted(x, like.dtype)
+
+
+importer("Expm1", keep=False)(ops.expm1)
+importer("Log1p", keep=False)(ops.log1p)

@@ -40,7 +40,7 @@ def positive(*shape):
 
 
 def spread(*shape, offset=0):
-    """Within (-2, 2), with no ties, none at a multiple of 1/16, and none in common across offsets."""
+    """Within (-2, 2): no ties, no multiple of 1/16, and none in common across offsets."""
     grid = (np.arange(-30, 30) * 4 + 1 + offset) / 64
     return lambda rng: rng.choice(grid, shape, replace=np.prod(shape) > grid.size)
 

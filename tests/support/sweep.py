@@ -177,7 +177,7 @@ def _check(model, feeds, wrt, order, seed):
 
 
 def outcome(model, feeds, mode):
-    """ "right", "refused", "wrong", "crashed" or "does not run", and the reason."""
+    """A verdict (right, refused, wrong, not finite, crashed, does not run) and its reason."""
     wrt = _variables(model, feeds) or [name for name in feeds if _is_real(feeds[name])]
     if mode.symbolic:
         model, feeds = _symbolic(model, feeds, wrt)
@@ -195,4 +195,4 @@ def outcome(model, feeds, mode):
             return "crashed", f"{type(error).__name__}: {error}"
         else:
             return "right", ""
-    return "wrong", reason
+    return "not finite" if "off by inf" in reason else "wrong", reason

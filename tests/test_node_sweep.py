@@ -1,0 +1,60 @@
+"""onnx's node tests, each order against finite differences, exported and loaded again."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from onnxgrad.builder import primitives as P
+from onnxgrad.gradgen.registry import JVP
+from support import sweep
+
+QUICK = "clip concat gathernd gemm logsoftmax pad pow reducemax reduceprod reshape slice split topk"
+# The forward-mode derivative of sqrt(sum of nothing) is 0 * inf. It is NaN, and so not silent.
+SINGULAR = {"test_reduce_l2_empty_set_expanded"}
+by_mode = pytest.mark.parametrize("mode", sweep.MODES, ids=lambda mode: mode.name)
+
+
+def outcomes(cases, mode):
+    prepared = ((case.name, sweep.prepare(case)) for case in cases)
+    found = {name: sweep.outcome(*ready, mode) for name, ready in prepared if ready}
+    return {name: each for name, each in found.items() if each[0] != "does not run"}
+
+
+def quick_cases():
+    return [
+        case
+        for case in sweep.collect(QUICK.split())
+        if case.name.removeprefix("test_").replace("_", "").startswith(tuple(QUICK.split()))
+    ]
+
+
+@by_mode
+def test_a_sample(mode):
+    found = outcomes(random.Random(mode.name).sample(quick_cases(), 24), mode)
+    assert len(found) >= 12
+    assert {name: each for name, each in found.items() if each[0] != "right"} == {}
+
+
+def test_a_rule_that_is_one_percent_off_is_caught(monkeypatch):
+    rule = JVP[P.LogSoftmax]
+    monkeypatch.setitem(JVP, P.LogSoftmax, lambda *args: [dy * 1.01 for dy in rule(*args)])
+    case = next(case for case in quick_cases() if case.name == "test_logsoftmax_axis_0")
+    assert sweep.outcome(*sweep.prepare(case), sweep.MODES[0])[0] == "wrong"
+
+
+@pytest.mark.sweep
+@by_mode
+def test_all(mode, capsys):
+    found = outcomes(sweep.collect(), mode)
+    counts = Counter(verdict for verdict, _ in found.values())
+    with capsys.disabled():
+        print(f"\n{mode.name}, order {mode.order}: {len(found)} cases, {dict(counts)}")
+        for name, (verdict, reason) in found.items():
+            if verdict != "right":
+                print(f"  {verdict}: {name}: {' '.join(reason.split())[:300]}")
+    by_verdict = {v: {name for name in found if found[name][0] == v} for v in counts}
+    assert by_verdict.keys() <= {"right", "refused", "not finite"}
+    assert by_verdict.get("not finite", set()) <= SINGULAR
+    assert len(found) > 800
+    assert counts["right"] >= mode.least_right * len(found)

@@ -1,0 +1,410 @@
+"""Every public function and Tensor operator, against NumPy and finite differences."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+
+import onnxgrad as og
+from support.cases import Case, given, positive, spread, uniform
+from support.differences import levels, verify
+from support.running import assert_close, export, run
+
+erf = np.vectorize(math.erf, otypes=[float])
+
+
+def same(name, *inputs, call=lambda f, *xs: f(*xs), label=""):
+    """A function that NumPy has under the same name."""
+    return Case(
+        f"{name}-{label}" if label else name,
+        lambda *xs: call(getattr(og, name), *xs),
+        lambda *xs: call(getattr(np, name), *xs),
+        list(inputs),
+    )
+
+
+def with_args(name, x, *args, label="", **kwargs):
+    return same(name, x, call=lambda f, x: f(x, *args, **kwargs), label=label)
+
+
+def both(name, expression, *inputs):
+    """An expression that reads the same on Tensors and on arrays."""
+    return Case(name, expression, expression, list(inputs))
+
+
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+def softmax(x, axis=-1):
+    return np.exp(x) / np.exp(x).sum(axis, keepdims=True)
+
+
+def layer_norm(x, axes, weight=1, bias=0):
+    centred = x - x.mean(axes, keepdims=True)
+    return centred / np.sqrt(x.var(axes, keepdims=True) + 1e-5) * weight + bias
+
+
+def assigned(x, key, value):
+    result = x.copy()
+    result[key] = value
+    return result
+
+
+def added(x, key, value):
+    result = x.copy()
+    np.add.at(result, key, value)
+    return result
+
+
+def put_along(x, index, values, axis):
+    result = x.copy()
+    np.put_along_axis(result, index, values, axis)
+    return result
+
+
+def rows(index):
+    return tuple(np.moveaxis(index, -1, 0))
+
+
+A, B, CUBE, UNIT = spread(3, 4), spread(4, offset=2), spread(2, 3, 4), uniform(-0.8, 0.8, 3, 2)
+PAIRS = given([[0, -1], [2, 1], [0, 3], [-3, 3]], static_axes=1)
+ALONG, MASK = given([[0, -1], [2, 2], [1, 0]]), given([[True, False, True, True]] * 3)
+
+SMOOTH = "exp sin cos arctan sinh cosh tanh arcsinh expm1 square negative"
+STEPPED = "abs sign floor ceil round trunc"
+ELEMENTWISE = [
+    *(same(name, A) for name in f"{SMOOTH} {STEPPED}".split()),
+    *(same(name, positive(3, 2)) for name in ("log", "sqrt", "reciprocal")),
+    *(same(name, UNIT) for name in ("tan", "arcsin", "arccos", "arctanh", "log1p")),
+    same("arccosh", uniform(1.2, 3, 4)),
+    *(same(name, A, B) for name in ("add", "subtract", "multiply", "logaddexp")),
+    *(same(name, A, B) for name in ("maximum", "minimum", "fmax", "fmin")),
+    same("divide", A, positive(3, 1)),
+    same("power", positive(3, 4), B),
+    *(same(name, A, given([0.75, -0.5, 0.5, -1.25])) for name in ("mod", "floor_divide")),
+    same("where", MASK, A, B),
+    same("where", MASK, spread(), spread(1, 1), label="broadcast"),
+    with_args("clip", A, -0.5, 1.0),
+    with_args("clip", A, None, 0.5, label="above"),
+    same("clip", A, spread(offset=2), given(1.875), label="scalar_bounds"),
+    same("clip", A, given([-1.0, 0, -0.5, 1]), given([[0.5], [1.5], [0.25]]), label="array_bounds"),
+    Case("rsqrt", og.rsqrt, lambda x: x**-0.5, [positive(5)]),
+    Case("erf", og.erf, erf, [A]),
+    Case("identity", og.identity, lambda x: x, [A]),
+    Case("sigmoid", og.sigmoid, sigmoid, [A]),
+    Case("softplus", og.softplus, lambda x: np.logaddexp(0, x), [A]),
+    Case("relu", og.relu, lambda x: np.maximum(x, 0), [A]),
+    Case("silu", og.silu, lambda x: x * sigmoid(x), [A]),
+    Case("elu", lambda x: og.elu(x, 2), lambda x: np.where(x > 0, x, 2 * np.expm1(x)), [A]),
+    Case("leaky_relu", og.leaky_relu, lambda x: np.maximum(x, 0.01 * x), [A]),
+    Case("gelu", og.gelu, lambda x: x * (1 + erf(x / 2**0.5)) / 2, [A]),
+    Case(
+        "gelu-tanh",
+        lambda x: og.gelu(x, approximate=True),
+        lambda x: x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2,
+        [A],
+    ),
+    Case("hardsigmoid", lambda x: og.hardsigmoid(2 * x), lambda x: np.clip(x / 3 + 0.5, 0, 1), [A]),
+    Case(
+        "hardswish", lambda x: og.hardswish(2 * x), lambda x: x * np.clip(2 * x + 3, 0, 6) / 3, [A]
+    ),
+    both("arithmetic", lambda x, y: (1 - x) * 2 + 3 / y - (-x) / 4 + abs(+x), A, positive(4)),
+    both("powers", lambda x: x**2 + x**3 + x**-1 + x**0.5 + 2**x + x**0 + x**1, positive(4)),
+    both("remainders", lambda x: x % 0.75 + x // 0.5 + 7 % (x + 4) + 7 // (x + 4), B),
+    both("masks", lambda x, y: x * ((x > y) & ~(x >= 1) | (x < -1) ^ (y <= 0) | (x == y)), A, B),
+    both("arrays", lambda x: np.arange(4.0) * x + np.float64(2) - np.ones((3, 1)) / (x + 3), A),
+    both("sizes", lambda x: x / x.shape[0] + x.shape[1] * x - x.size, A),
+]
+
+REDUCTIONS = [
+    *(
+        case
+        for name in ("sum", "mean", "prod", "max", "min", "var", "std")
+        for case in (
+            same(name, spread(2, 3)),
+            with_args(name, CUBE, (0, -1), keepdims=True, label="axes"),
+        )
+    ),
+    with_args("var", A, 1, ddof=1, label="ddof"),
+    same("sum", spread(), label="scalar"),
+    both("methods", lambda x: x.sum(0) + x.mean(axis=0) * x.max(0) - x.min(0) + x.prod(0), A),
+    with_args("cumsum", CUBE, 1),
+    same("cumsum", A, label="flat"),
+    with_args("cumprod", spread(2, 5), -1),
+    Case("norm", lambda x: og.norm(x, 1), lambda x: np.linalg.norm(x, axis=1), [A]),
+    Case("logsumexp", lambda x: og.logsumexp(x, 0), lambda x: np.logaddexp.reduce(x, 0), [A]),
+    Case("logsumexp-all", og.logsumexp, lambda x: np.log(np.exp(x).sum()), [A]),
+    Case("logcumsumexp", lambda x: og.logcumsumexp(x, 0), np.logaddexp.accumulate, [A]),
+    Case("softmax", lambda x: og.softmax(x, 1), lambda x: softmax(x, 1), [CUBE]),
+    Case("log_softmax", og.log_softmax, lambda x: np.log(softmax(x)), [A]),
+    Case("layer_norm", og.layer_norm, lambda x, w, b: layer_norm(x, -1, w, b), [A, B, B]),
+    Case(
+        "layer_norm-axes",
+        lambda x: og.layer_norm(x, axis=[0, 2]),
+        lambda x: layer_norm(x, (0, 2)),
+        [CUBE],
+    ),
+]
+
+PRODUCTS = [
+    same("matmul", A, spread(4, 2)),
+    same("matmul", spread(2, 1, 3, 4), spread(3, 4, 2), label="batched"),
+    same("matmul", A, spread(2, 4, 2), label="shared_left"),
+    same("matmul", CUBE, spread(4, 2), label="shared_right"),
+    both("matmul-vectors", lambda x, v: (v @ x.mT) @ (x @ v), A, B),
+    same("dot", B, spread(4)),
+    same("dot", A, spread(2, 4, 3), label="rank3"),
+    same("dot", spread(), A, label="scalar"),
+    same("outer", A, B),
+    same("kron", spread(2, 3), spread(4, 2)),
+    same("kron", B, spread(2, 1, 3), label="unequal_ranks"),
+    same("kron", spread(), A, label="rank0"),
+    same("kron", spread(), spread(), label="both_rank0"),
+    same("kron", spread(2, 1, 2, 1, 2), spread(1, 2, 1, 2, 1, 2), label="rank6"),
+    same("einsum", CUBE, A, call=lambda f, x, y: f("bij,kj->bki", x, y)),
+    Case("det", og.det, np.linalg.det, [spread(2, 3, 3)]),
+    *(same(name, CUBE) for name in ("diagonal", "trace", "triu")),
+    with_args("tril", A, -1),
+]
+
+LAYOUT = [
+    with_args("reshape", CUBE, [4, -1]),
+    Case("view", lambda x: og.view(x, [-1, 2]), lambda x: x.reshape(-1, 2), [A]),
+    Case("view-copies_0", lambda x: og.view(x, [0, -1]), lambda x: x.reshape(2, -1), [CUBE]),
+    both("reshape-sizes", lambda x: x.reshape(x.shape[2], x.shape[0] * x.shape[1]).T, CUBE),
+    Case("flatten", og.flatten, np.ravel, [CUBE]),
+    with_args("transpose", CUBE, [1, 2, 0]),
+    with_args("swapaxes", CUBE, 0, -1),
+    with_args("moveaxis", CUBE, [0, 1], [-1, 0]),
+    with_args("expand_dims", A, (0, -1)),
+    with_args("squeeze", spread(3, 1, 2), 1),
+    with_args("broadcast_to", spread(3, 1), [2, 3, 4]),
+    with_args("flip", CUBE, (0, 2)),
+    with_args("tile", A, [2, 1, 3]),
+    with_args("tile", A, 2, label="int"),
+    same("concatenate", A, spread(3, 2), call=lambda f, x, y: f([x, y, x], -1)),
+    same("stack", B, spread(4), call=lambda f, x, y: f([x, y], 1)),
+    same("split", A, call=lambda f, x: f(x, 2, 1)[1]),
+    same("split", A, call=lambda f, x: f(x, [1, 3], 1)[1], label="positions"),
+    with_args("pad", A, [(1, 0), (2, 3)], constant_values=1.5),
+    *(with_args("pad", A, (2, 5), mode, label=mode) for mode in ("edge", "reflect", "wrap")),
+    same("full_like", A, spread(), call=lambda f, x, y: x * f(x, y)),
+    same("full", A, spread(), call=lambda f, x, y: f(x.shape, y)),
+    *(same(name, A, call=lambda f, x: x + f(x)) for name in ("zeros_like", "ones_like")),
+    *(same(name, A, call=lambda f, x: x + f(x.shape, x.dtype)) for name in ("zeros", "ones")),
+    same("eye", A, call=lambda f, x: x * f(*x.shape, dtype=x.dtype)),
+    same("arange", A, call=lambda f, x: x * f(x.shape[1], 0, -1, dtype=x.dtype)),
+]
+
+KEYS = {
+    "int": np.s_[1],
+    "ints": np.s_[-1, :, 2],
+    "slices": np.s_[:, 1:, :-1],
+    "steps": np.s_[::-1, ::2, 3:0:-2],
+    "new_axes": np.s_[None, ..., None, 1],
+    "list": np.s_[:, [2, 0, 2]],
+    "adjacent": np.s_[:, [0, 2], [[1], [-1]]],
+    "apart": np.s_[[0, 1, 1], :, [3, 0, 0]],
+    "int_and_list": np.s_[1, :, [3, 0]],
+    "array_mask": np.s_[:, np.array([True, False, True])],
+}
+INDEXING = [
+    *(both(f"index-{name}", lambda x, key=key: x[key], CUBE) for name, key in KEYS.items()),
+    both("index-tensor", lambda x, i: x[:, i], A, ALONG),
+    both("index-mask", lambda x, mask: x[mask], A, MASK),
+    both("index-sizes", lambda x: x[x.shape[0] - 1, : x.shape[1] // 2], A),
+    same("take", A, ALONG),
+    same("take_along_axis", A, ALONG, call=lambda f, x, i: f(x, i, 1)),
+    same("take_along_axis", A, given([[3, 3]]), call=lambda f, x, i: f(x, i, -1), label="shared"),
+    Case(
+        "put_along_axis",
+        lambda x, i, v: og.put_along_axis(x, i, v, 1),
+        lambda x, i, v: put_along(x, i, v, 1),
+        [A, ALONG, spread(3, 2)],
+    ),
+    Case(
+        "put_along_axis-broadcast",
+        lambda x, i, v: og.put_along_axis(x, i, v, 0),
+        lambda x, i, v: put_along(x, i, v, 0),
+        [A, given([[-1]]), spread()],
+    ),
+    Case("gather_nd", og.gather_nd, lambda x, i: x[rows(i)], [spread(3, 4, 2), PAIRS]),
+    Case("gather_nd-full", og.gather_nd, lambda x, i: x[rows(i)], [A, PAIRS]),
+    Case(
+        "scatter_nd_add",
+        og.scatter_nd_add,
+        lambda x, i, v: added(x, rows(i), v),
+        [spread(3, 4, 2), PAIRS, spread(4, 2)],
+    ),
+    *(
+        Case(
+            f"index_put-{accumulate}-{label}",
+            lambda x, i, j, v, accumulate=accumulate: og.index_put(x, (i, j), v, accumulate),
+            lambda x, i, j, v, write=write: write(x, (i, j), v),
+            [CUBE, given([0, -1, 0]), given([2, 1, -1]), value],
+        )
+        for accumulate, write in ((False, assigned), (True, added))
+        for label, value in (("full", A), ("broadcast", spread(1)))
+    ),
+    Case(
+        "index_put-mask",
+        lambda x, mask, v: og.index_put(x, [mask], v),
+        assigned,
+        [A, MASK, spread()],
+    ),
+    *(
+        Case(
+            f"repeat_interleave-{axis}",
+            lambda x, axis=axis: og.repeat_interleave(x, 3, axis),
+            lambda x, axis=axis: np.repeat(x, 3, axis),
+            [A],
+        )
+        for axis in (None, 0, -1)
+    ),
+    *(
+        Case(
+            f"repeat_interleave-counts{counts}",
+            lambda x, counts, axis=axis: og.repeat_interleave(x, counts, axis),
+            lambda x, counts, axis=axis: np.repeat(x, counts, axis),
+            [A, given(counts)],
+        )
+        for axis, counts in ((1, [0, 2, 3, 0]), (0, [2]), (0, 2), (None, [1, 0, 2] * 4))
+    ),
+    with_args("sort", A, 0),
+    with_args("sort", A, None, label="flat"),
+    Case("topk", lambda x: og.topk(x, 2)[0], lambda x: np.sort(x)[:, :1:-1], [A]),
+    Case(
+        "topk-fed",
+        lambda x, k: og.topk(x, k, 0, largest=False)[0],
+        lambda x, k: np.sort(x, 0)[:k],
+        [A, given(2)],
+    ),
+    Case("kthvalue", lambda x: og.kthvalue(x, 2)[0], lambda x: np.sort(x)[..., 1], [CUBE]),
+    Case(
+        "kthvalue-keepdims",
+        lambda x: og.kthvalue(x, 3, 1, keepdims=True)[0],
+        lambda x: np.sort(x, 1)[:, 2:],
+        [CUBE],
+    ),
+    Case("kthvalue-rank0", lambda x: og.kthvalue(x, 1)[0], lambda x: x, [spread()]),
+]
+
+CASES = [*ELEMENTWISE, *REDUCTIONS, *PRODUCTS, *LAYOUT, *INDEXING]
+by_sizes = pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+
+
+def variants(dtypes, every):
+    """Each case in each dtype, static and dynamic. One in `every` runs without the sweep."""
+    rows = itertools.product(CASES, dtypes, (False, True))
+    return pytest.mark.parametrize(
+        ("case", "dtype", "dynamic"),
+        [
+            pytest.param(
+                case,
+                dtype,
+                dynamic,
+                id=f"{case.name}-{dtype}-{'dynamic' if dynamic else 'static'}",
+                marks=pytest.mark.sweep if i % every else (),
+            )
+            for i, (case, dtype, dynamic) in enumerate(rows)
+        ],
+    )
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_value(case, provider):
+    checked_model(case, "float32", True, provider, 4e-6)
+
+
+def checked_model(case, dtype, dynamic, provider, tolerance):
+    if (case.name, dtype) == ("det", "float64"):
+        pytest.skip("ONNX Runtime has no Det in float64")
+    inputs, feeds = case.build(dtype, dynamic)
+    y = case.op(*inputs)
+    expected = case.reference(*case.build("float64", dynamic)[1].values())
+    assert y.dtype == dtype
+    assert y.ndim == np.ndim(expected)
+    assert all(n == m for n, m in zip(y.shape, np.shape(expected), strict=True) if type(n) is int)
+    assert_close(run(y, feeds, provider), expected, tolerance)
+    return export([y], inputs), feeds
+
+
+@variants(["float32", "float64"], every=5)
+def test_value_and_three_orders(case, dtype, dynamic, provider):
+    model, feeds = checked_model(case, dtype, dynamic, provider, 32 * np.finfo(dtype).eps)
+    verify(model, feeds, order=3, provider=provider)
+
+
+@variants(["float16"], every=13)
+def test_float16_follows_float32(case, dtype, dynamic, provider):
+    model, feeds = checked_model(case, dtype, dynamic, provider, 2e-3)
+    inputs, wide_feeds = case.build("float32", dynamic)
+    wrt = [name for name, array in feeds.items() if array.dtype.kind == "f"]
+    half = levels(model, feeds, 3, wrt, provider)
+    full = levels(export([case.op(*inputs)], inputs), wide_feeds, 3, wrt, provider)
+    for a, b in zip(half, full, strict=True):
+        assert all(each.dtype == dtype for each in a.pushed + a.pulled)
+        for actual, expected in ((a.pushed, b.pushed), (a.pulled, b.pulled)):
+            flat = (np.concatenate([each.ravel() for each in side]) for side in (actual, expected))
+            assert_close(*flat, 2e-2)
+
+
+@variants(["bfloat16"], every=7)
+def test_bfloat16_follows_float32(case, dtype, dynamic, provider):
+    inputs, feeds = case.build("float32", dynamic)
+    xs = [x for x in inputs if x.dtype == "float32"]
+    results = []
+    for inside in (dtype, "float32"):
+        y = case.op(*(x.astype(inside) if x.dtype == "float32" else x for x in inputs))
+        assert y.dtype == inside
+        y = y.astype("float32")
+        results.append([y, og.concatenate([dx.flatten() for dx in og.grad(og.sin(y / 8 + 1), xs)])])
+    actual = run(results[0] + results[1], feeds, provider)
+    assert_close(actual[0], actual[2], 2e-2)
+    assert_close(actual[1], actual[3], 4e-2)
+
+
+SPECIAL = given([[1.0, np.nan, -np.inf], [0.0, 1.0, np.inf]])
+COMPARISONS = "equal not_equal less less_equal greater greater_equal"
+INTEGERS = given([[7, -7, 0, 4], [-1, 5, 5, -9], [2, 2, 8, 3]]), given([2, -3, 5, 4])
+EXACT = [
+    *(same(name, SPECIAL, given([1.0, 2, 3])) for name in COMPARISONS.split()),
+    *(same(name, SPECIAL) for name in ("isnan", "isinf", "isfinite")),
+    *(same(f, SPECIAL, given([np.nan, 2, 3]), label="nan") for f in ("fmax", "fmin", "maximum")),
+    *(same(f"logical_{f}", MASK, given([[True], [False], [True]])) for f in ("and", "or", "xor")),
+    same("logical_not", MASK),
+    *(with_args(name, MASK, 0) for name in ("any", "all", "sum", "max", "cumsum")),
+    *(with_args(name, A, 1) for name in ("argmax", "argmin", "argsort")),
+    with_args("argmax", A, keepdims=True, label="flat"),
+    with_args("astype", A, "int32"),
+    *(same(f, *INTEGERS, label="int") for f in ("mod", "floor_divide", "maximum", "kron", "dot")),
+    *(same(f, INTEGERS[0], label="int") for f in ("abs", "sign", "sum", "max", "sort", "cumprod")),
+    with_args("pad", MASK, 1, label="bool"),
+    with_args("pad", INTEGERS[0], np.array([[1, 0], [0, 2]]), label="array"),
+    with_args("tril", MASK, label="bool"),
+    with_args("clip", INTEGERS[0], -1, 4, label="int"),
+    Case(
+        "constant",
+        lambda x: x + og.constant([1, 2, 3, 4]),
+        lambda x: x + np.arange(1, 5),
+        [INTEGERS[0]],
+    ),
+    Case("topk-indices", lambda x: og.topk(x, 2)[1], lambda x: np.argsort(-x)[:, :2], [A]),
+    Case("kthvalue-index", lambda x: og.kthvalue(x, 2, 0)[1], lambda x: x.argsort(0)[1], [A]),
+]
+
+
+@by_sizes
+@pytest.mark.parametrize("case", EXACT, ids=lambda case: case.name)
+def test_exact_value(case, dynamic, provider):
+    inputs, feeds = case.build("float32", dynamic)
+    actual = run(case.op(*inputs), feeds, provider)
+    np.testing.assert_array_equal(actual, case.reference(*feeds.values()), strict=True)
+
+
+def test_every_public_operator_has_a_case():
+    tested_elsewhere = {"cond", "scan", "while_loop", "stop_gradient"}
+    public = {name for name in vars(og._functions) if not name.startswith("_")}
+    assert public - {case.name.split("-")[0] for case in CASES + EXACT} == tested_elsewhere
