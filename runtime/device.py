@@ -3,6 +3,7 @@
 import ctypes
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from ..builder.dtypes import Array, DType, from_onnx_type, to_onnx_type
@@ -15,6 +16,12 @@ _DLPACK_CPU = 1
 def is_numpy_native(dtype: DType) -> bool:
     """Whether ONNX Runtime converts arrays of this dtype itself; bfloat16 is one it does not."""
     return dtype.isbuiltin == 1
+
+
+def _is_packed(dtype: DType) -> bool:
+    """Whether ONNX Runtime holds several elements in a byte, where NumPy holds one."""
+    info = ml_dtypes.finfo if "float" in dtype.name else ml_dtypes.iinfo
+    return bool(info(dtype).bits < 8)
 
 
 class DeviceArray:
@@ -43,7 +50,7 @@ class DeviceArray:
         if self.device != "cpu":
             raise RunError(f"cannot copy {self.dtype} from the GPU. Read it through DLPack.")
         array = np.empty(self.shape, self.dtype)
-        if self._value.tensor_size_in_bytes() != array.nbytes:
+        if _is_packed(self.dtype):
             raise RunError(f"NumPy cannot hold packed {self.dtype}. Cast it in the graph.")
         ctypes.memmove(array.ctypes.data, self._value.data_ptr(), array.nbytes)
         return array
@@ -70,6 +77,8 @@ def to_ort_value(array: Array, device: str = "cpu", device_id: int = 0) -> Any:
     array = np.asarray(array, order="C")
     if is_numpy_native(array.dtype):
         return value_type.ortvalue_from_numpy(array, device, device_id)
+    if _is_packed(array.dtype):
+        raise RunError(f"NumPy cannot hold packed {array.dtype}. Feed a wider type, and cast it.")
     bits = array.view(f"u{array.dtype.itemsize}")
     return value_type.ortvalue_from_numpy_with_onnx_type(bits, to_onnx_type(array.dtype))
 

@@ -23,6 +23,7 @@ from .providers import CPU, CUDA, Provider, choose_provider, import_onnxruntime
 Model: TypeAlias = str | os.PathLike[str] | bytes | ModelProto | Mapping[str, Tensor]
 
 _EXTERNAL_FOLDER = "session.model_external_initializers_file_folder_path"
+_MENTIONS_EXTERNAL = b"\n\x08location"
 _FATAL_ONLY = 4
 
 
@@ -114,6 +115,9 @@ class Session:
         self._options = _Options(provider, device_id, threads, tf32)
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
         self._source = self._as_source(model)
+        if not isinstance(model, _Source) and _MENTIONS_EXTERNAL in self._source.data:
+            # Older versions of ONNX Runtime would read a file outside the model's folder.
+            read(self._source.path or self._source.data)
         self._session = self._open()
 
         required = _with_unknown_ranks(_slots(self._session.get_inputs()), self._source.data)
