@@ -5,14 +5,12 @@ import math
 import numpy as np
 
 from .. import ops
-from ..dtypes import BOOL, FLOATS, DType
+from ..dtypes import BOOL, DType
 from ..errors import ShapeError
 from ..sizes import Dim, Shape
 from ..tensor import Tensor
 from .fitting import fitted, fitted_to
 from .registry import NodeInfo, importer
-
-_LOWEST = {d: float(np.nextafter(np.array(-math.inf, d), np.array(0, d))) for d in FLOATS}
 
 
 def split_heads(x: Tensor, heads: int | None) -> Tensor:
@@ -68,6 +66,11 @@ def distances(shape: Shape, offset: Dim | Tensor) -> Tensor:
     return ops.iota(shape[2], 2, 4) + offset - ops.iota(shape[3], 3, 4)
 
 
+def _lowest(dtype: DType) -> float:
+    """The lowest finite number. NumPy's finfo does not know bfloat16."""
+    return float(np.nextafter(np.array(-math.inf, dtype), np.array(0, dtype)))
+
+
 def _mask_as_bias(mask: Tensor, scores: Tensor, may_be_short: bool) -> Tensor:
     bias = restricted(None, mask, scores.dtype) if mask.dtype == BOOL else mask
     bias = ops.with_rank(ops.astype(bias, scores.dtype), 4)
@@ -118,7 +121,7 @@ def _attention(
         bias = restricted(bias, behind <= left_window_size, q.dtype)
 
     # To ONNX Runtime's kernel, which ends at opset 24, the lowest finite number masks as -inf does.
-    lowest = _LOWEST[query.dtype] if node.opset < 25 else -math.inf
+    lowest = _lowest(query.dtype) if node.opset < 25 else -math.inf
     biased = scores if bias is None else scores + bias
     if bias is None or (mask is None and key_counts is None and left_window_size < 0):
         weights = ops.softmax(biased)
