@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import onnxgrad as og
-from onnxgrad.builder.ops.einsum import einsum
 from support.differences import node_model
 from support.running import assert_close, run
 
@@ -59,4 +58,4 @@ def test_value_and_gradient(case, dynamic, provider):
 )
 def test_mistakes(equation, message):
     with pytest.raises(og.Error, match=message):
-        einsum(equation, og.ones([2, 3]), og.ones([2, 3]))
+        og.einsum(equation, og.ones([2, 3]), og.ones([2, 3]))
