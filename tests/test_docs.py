@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-import onnxgrad as og
+from support.interface import public_objects
 from support.running import DATA
 
 ROOT = Path(__file__).parent.parent
@@ -48,4 +48,4 @@ def test_links_lead_somewhere(page):
 
 def test_every_public_name_is_documented():
     words = set(re.findall(r"\w+", " ".join(page.read_text() for page in PAGES)))
-    assert {*og.__all__, *og.train.__all__} <= words
+    assert {name.rpartition(".")[2] for name in public_objects()} - words == set()
