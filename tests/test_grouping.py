@@ -45,3 +45,11 @@ def test_values_that_a_branch_reads_leave_their_function(tmp_path):
     expected = np.cos(v) * (1 - np.tanh(np.sin(v)) ** 2)
     assert onnx.load(tmp_path / "m.onnx").functions
     assert_close(run_file(tmp_path / "m.onnx", {"x": v})["dx"], expected, 1e-5)
+
+
+def test_to_onnx_groups_as_save_does(tmp_path):
+    g = og.load(DATA / "models/pinn_mlp/model.onnx")
+    outputs = {"dx": og.grad(g["y"], g["x"])}
+    og.save(outputs, tmp_path / "m.onnx", group=True)
+    model = og.to_onnx(outputs, group=True)
+    assert model.functions and model == onnx.load(tmp_path / "m.onnx")

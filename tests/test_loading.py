@@ -280,3 +280,10 @@ def test_external_data_that_changes_after_loading(tmp_path):
     (tmp_path / "m.onnx.data").write_bytes(bytes(5000))
     with pytest.raises(og.Error, match="has changed"):
         og.to_onnx(g.outputs)
+
+
+def test_an_input_without_a_type():
+    model = dense_model()
+    model.graph.input[0].ClearField("type")
+    with pytest.raises(og.Error, match="'x' has no type"):
+        og.load(model)

@@ -92,6 +92,8 @@ def _build(model: ModelProto, stored: Mapping[str, Storage]) -> Graph:
     for info in proto.input:
         if info.name in stored:
             continue
+        if not info.type.WhichOneof("value"):
+            raise ModelError(f"the input {info.name!r} has no type. Declare one, or export again.")
         if info.type.HasField("tensor_type"):
             dtype = from_onnx_type(info.type.tensor_type.elem_type)
             graph._add_input(info.name, dtype, _declared_dims(info.type))

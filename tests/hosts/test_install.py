@@ -49,13 +49,14 @@ def test_a_wheel_without_and_with_onnxruntime(repository, tools, tmp_path):
     call(tools / "onnxgrad", "grad", MODEL, "--order", "2", "-o", "out.onnx", cwd=tmp_path)
     assert "grad2_x" in call(tools / "onnxgrad", "inspect", "out.onnx", cwd=tmp_path)
     refusal = call(tools / "onnxgrad", "run", "out.onnx", cwd=tmp_path, status=2)
-    assert "[cpu]" in refusal and "Traceback" not in refusal
+    assert "pip install onnxruntime" in refusal and "Traceback" not in refusal
 
     call(tools / "pip", "install", "--no-compile", f"{wheel}[cpu]", cwd=tmp_path)
     call(tools / "onnxgrad", "check", MODEL, cwd=tmp_path)
 
 
 def test_a_git_install(repository, tools, tmp_path):
-    requirement = f"onnxgrad[cpu] @ git+{repository.as_uri()}"
+    # Older versions of pip take a URL without a host for a path.
+    requirement = f"onnxgrad[cpu] @ git+file://localhost{repository}"
     call(tools / "pip", "install", "--no-compile", requirement, cwd=tmp_path)
     assert "view onnxgrad-demo.onnx" in call(tools / "onnxgrad", "demo", cwd=tmp_path)
