@@ -11,7 +11,6 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from ..builder.dtypes import FLOAT64, Array
@@ -26,7 +25,7 @@ from .errors import RunError
 from .orders import Orders
 from .providers import choose_provider
 from .report import CheckError, Report, Row
-from .twin import epsilon
+from .twin import epsilon, float_info
 
 # How far the point beside a kink lies, as a share of the size of x.
 _NUDGE = 1e-4
@@ -191,7 +190,7 @@ class _Point:
         own, twin = self._orders.run_own(row.order, self._feeds), self._orders.twin
         if [each.shape for each in own] != [each.shape for each in exact]:
             return self._unsuitable(row, "a size depends on rounding at these feeds. Give others.")
-        floors = [float(ml_dtypes.finfo(a.dtype).smallest_normal) * math.sqrt(a.size) for a in own]
+        floors = [float(float_info(a.dtype).smallest_normal) * math.sqrt(a.size) for a in own]
         own = [each.astype(np.float64) for each in own]
         if any((np.isfinite(b) & ~np.isfinite(a)).any() for a, b in zip(own, exact, strict=True)):
             problem = "the result is finite in float64, and overflows or is NaN in its own dtype."
@@ -256,7 +255,7 @@ def _notes(orders: Orders, points: Sequence[_Point], failed: Row | None) -> list
     if failed is None and len(points) < 2 and samples.has_dynamic_sizes(orders.inputs):
         notes.append("Only one size was checked, as no usable feeds of another could be made.")
     if failed is None and all(point.is_flat for point in points):
-        notes.append("The derivative is zero: y does not change with x at these feeds.")
+        notes.append("The derivative is zero at these feeds.")
     if orders.draws:
         notes.append("Random numbers were drawn once and held fixed.")
     return notes

@@ -62,7 +62,8 @@ class _Rung(NamedTuple):
 
 
 def flat(arrays: Sequence[Array]) -> Array:
-    return np.concatenate([np.asarray(array, np.float64).reshape(-1) for array in arrays])
+    joined: Array = np.concatenate([np.asarray(array, np.float64).reshape(-1) for array in arrays])
+    return joined
 
 
 def _measured_noise(along: Along, step: float, pending: Array, owners: Array) -> Array:

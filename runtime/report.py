@@ -48,7 +48,9 @@ class Report:
         return errors
 
     def __str__(self) -> str:
-        table = [("", "sizes", "forward", "reverse", "rounding", "elements", "")]
+        table: list[tuple[str, ...]] = [
+            ("", "sizes", "forward", "reverse", "rounding", "elements", "")
+        ]
         for row in self.rows:
             errors = (row.error, row.reverse_error, row.rounding_error)
             count = (

@@ -1,8 +1,9 @@
 """Feeds for a check: made up where there are none, and at a second size where sizes are dynamic."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -41,12 +42,12 @@ def _free_sizes(inputs: Sequence[Tensor]) -> dict[Dim, int]:
 def _filled(inputs: Sequence[Tensor], chosen: Mapping[Dim, int], fill: _Fill) -> Feeds:
     feeds: Feeds = {}
     for tensor in inputs:
-        shape = [chosen.get(size, size) for size in tensor.shape]
+        shape: list[Any] = [chosen.get(size, size) for size in tensor.shape]
         if any(isinstance(size, Size) for size in shape):
             # It follows from earlier inputs, as the shape of a cotangent does.
             session = Session({"shape": sizes_tensor(tensor.shape)}, "cpu", threads=1)
             shape = session.run(feeds)["shape"].tolist()
-        if not 0 <= np.prod(shape, dtype=float) <= _MOST_ELEMENTS:
+        if not 0 <= math.prod(shape) <= _MOST_ELEMENTS:
             raise FeedError(f"{tensor!r} would have the shape {shape}.")
         feeds[str(tensor.name)] = fill(tensor, tuple(map(int, shape)))
     return feeds

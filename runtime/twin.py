@@ -1,6 +1,7 @@
 """A copy of a graph in float64, on which finite differences are sharp."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import ml_dtypes
 
@@ -26,9 +27,12 @@ _SUMMING = frozenset(
 # Twice the spacing of numbers near 1. Wider types get more, for long sums and fast kernels.
 _ROUNDING = {BFLOAT16: 1.6e-2, FLOAT16: 2e-3, FLOAT32: 4e-6, FLOAT64: 1e-14}
 
+# Unlike NumPy's, it knows bfloat16.
+float_info: Callable[[DType], Any] = ml_dtypes.finfo
+
 
 def epsilon(dtype: DType) -> float:
-    return float(ml_dtypes.finfo(dtype).eps)
+    return float(float_info(dtype).eps)
 
 
 def widened(tensor: Tensor) -> Tensor:

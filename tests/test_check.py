@@ -222,7 +222,7 @@ def test_weights_and_intermediate_values_can_be_checked(provider):
     og.check(g["y"], [g["x"], *g.weights.values()], provider=provider)
     og.check(g["y"], inner, order=3, provider=provider)
     og.check(g["y"], [g["x"], inner], order=1, provider=provider)
-    assert "does not change" in str(og.check(inner, g["net.6.bias"], provider=provider))
+    assert "is zero" in str(og.check(inner, g["net.6.bias"], provider=provider))
 
 
 def test_control_flow_can_be_checked(provider):
