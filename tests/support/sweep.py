@@ -11,7 +11,6 @@ from onnx import TensorProto, numpy_helper
 
 import onnxgrad as og
 from support.differences import is_float, levels, runner, verify
-from support.running import assert_close
 
 
 class Mode(NamedTuple):
@@ -87,7 +86,9 @@ def _variables(model, feeds):
     shapes = _shapes(model, feeds)
 
     def sets_shape(name):
-        moved = (np.asarray(feeds[name] * f, feeds[name].dtype) for f in (0.6, 1.5))
+        # ONNX Runtime wants the scales of batch and channel to stay 1.
+        x = feeds[name]
+        moved = (np.asarray(np.where(x == 1, x, x * f), x.dtype) for f in (0.6, 1.5))
         return feeds[name].size <= 8 and any(
             _shapes(model, {**feeds, name: each}) not in (shapes, None) for each in moved
         )
@@ -173,7 +174,9 @@ def _check(model, feeds, wrt, order, seed):
     checked = verify(twin, wide, order, wrt, seed=seed, one_sided=True)
     for half, full in zip(levels(model, feeds, order, wrt, seed=seed), checked, strict=False):
         for a, b in zip(half.pushed + half.pulled, full.pushed + full.pulled, strict=True):
-            assert_close(a, b, 2e-2)
+            # What lies below the range of float16 may round to 0.
+            allowed = 2e-2 * np.abs(b).max(initial=0) + np.finfo(np.float16).smallest_subnormal
+            np.testing.assert_allclose(np.float32(a), b, 0, allowed, equal_nan=False)
 
 
 def outcome(model, feeds, mode):
