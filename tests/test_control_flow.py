@@ -117,6 +117,16 @@ MODELS = {
         }""",
         [{"c": True}, {"c": False}],
     ),
+    "gemm_after_an_unknown_rank": (
+        """m (double[2, 1, 3] x, double[3, 2] w, bool c) => (double[] y) {
+          one = Constant<value = int64[1] {1}>()
+          h = If(c) <
+            then_branch = t () => (double[] r) { r = Squeeze(x, one) },
+            else_branch = f () => (double[] s) { s = Identity(x) }>
+          p = Gemm(h, w)  y = Softmax<axis = 0>(p)
+        }""",
+        [{"c": True}],
+    ),
     "selection_in_a_branch": (
         """m (double[4] x, bool c) => (double[] y) {
           y = If(c) <

@@ -6,7 +6,7 @@ from onnx import GraphProto, ValueInfoProto
 
 from .. import ops, sizes
 from .. import primitives as P
-from ..node import Tensors
+from ..node import Tensors, scope
 from ..ops import Operand
 from ..tensor import Tensor
 from ..values import known_array
@@ -163,6 +163,12 @@ def _as_declared(scalar: Tensor, info: ValueInfoProto) -> Tensor:
     return ops.reshape(scalar, [1]) if info.type.tensor_type.shape.dim else scalar
 
 
+def _keeps_shape(body: GraphProto, slot: int) -> bool:
+    before, after = body.input[2 + slot].type.tensor_type, body.output[1 + slot].type.tensor_type
+    is_stated = all(dim.WhichOneof("value") for dim in before.shape.dim)
+    return before.HasField("shape") and is_stated and before == after
+
+
 @importer("Loop", keep=False)
 def _loop(
     limit: Tensor | None = None,
@@ -171,10 +177,17 @@ def _loop(
     body: GraphProto,
     node: NodeInfo,
 ) -> list[Tensor]:
+    # The derivative loops that we export declare only what was proven. Without that, each order
+    # would pad states whose symbols differ though their sizes cannot.
+    is_ours = scope.origin is not None and scope.origin.order > 0
+    steady = [slot for slot in range(len(initial)) if is_ours and _keeps_shape(body, slot)]
+
     def step(index: Tensor, *state: Tensor) -> list[Tensor]:
         # A step runs only while the condition holds, so inside it is a constant.
         counters = map(_as_declared, (index, ops.constant(True)), body.input)
         go_on, *results = node.call(body, [*counters, *state])
+        for slot in steady:
+            results[slot] = ops.assume_shape(results[slot], state[slot].dims)
         return [ops.as_condition(go_on, "Loop"), *results]
 
     appended = {i for i, each in enumerate(initial) if items_of(each) and _only_appends(body, i)}

@@ -32,6 +32,26 @@ def _elements_of(x: Tensor, y: Tensor) -> Tensor:
     return ops.take(ops.reshape(x, [_size(x)]), ops.reshape(spread, [_size(y)]), 0)
 
 
+def given_rank(x: Tensor, rank: int) -> Tensor:
+    """x with sizes that are read at run time. The run fails if it has another rank."""
+    if x.has_rank:
+        return x
+    found = elements(ops.reshape(shape_of(x), [rank]))
+    return ops.reshape(x, [sizes.maximum(size, 0) for size in found])
+
+
+def _required_rank(form: P.Form, others: Sequence[Tensor]) -> int | None:
+    """The only rank that the operator accepts in its first input."""
+    attrs = form.attribute_values()
+    if "kernel_shape" in attrs:
+        return len(attrs["kernel_shape"]) + 2
+    if form.op_type in ("Conv", "ConvTranspose"):
+        return others[0].ndim
+    if form.op_type == "Transpose" and "perm" in attrs:
+        return len(attrs["perm"])
+    return {"Gemm": 2, "RNN": 3, "GRU": 3, "LSTM": 3}.get(form.op_type)
+
+
 def _matrix(x: Tensor) -> Tensor:
     """x with all axes but the last as one."""
     (flat,) = ops.constant_op("Flatten", x, axis=-1)
@@ -52,6 +72,9 @@ def import_flattened(
     form: P.Form, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
 ) -> list[Tensor] | None:
     """The results of a kept node in primitives, in the run-time shapes of its `outputs`."""
+    rank = None if form.domain else _required_rank(form, inputs[1:])
+    if rank is not None:
+        return import_again(form, [given_rank(inputs[0], rank), *inputs[1:]])
     if not form.domain and form.op_type in _BROADCASTING:
         rows = [_elements_of(x, outputs[0]) for x in inputs]
         shape = next(row.shape for row in rows if row.ndim)

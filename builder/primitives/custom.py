@@ -21,8 +21,8 @@ _straight_through = ContextVar("straight_through", default=False)
 
 @contextmanager
 def straight_through(enabled: bool) -> Iterator[None]:
-    """Let derivatives pass the rounding of activations that are loaded or met in the block."""
-    token = _straight_through.set(enabled or _straight_through.get())
+    """Let derivatives pass the rounding of activations that are loaded in the block."""
+    token = _straight_through.set(enabled)
     try:
         yield
     finally:

@@ -7,15 +7,15 @@ from typing import Any
 
 from onnx import helper
 
-from ...builder import ops, sizes
+from ...builder import ops
 from ...builder import primitives as P
 from ...builder.dtypes import CONTAINER, is_float, tangent_dtype, to_onnx_type
 from ...builder.errors import Error, NotDifferentiableError, ShapeError, UnknownRankError
 from ...builder.importer.nodes import import_again
-from ...builder.importer.unranked import import_flattened
+from ...builder.importer.unranked import given_rank, import_flattened
 from ...builder.node import Node, Tensors
 from ...builder.tensor import Tensor, UnknownShape
-from ...builder.values import elements, shape_of
+from ...builder.values import shape_of
 from ..linearity import nonlinear_nodes
 from ..linearize import Blocked, linearize, tangent_placeholder, zero_tangent
 from ..registry import TRANSPOSE, Tangent, Tangents, add_tangents, node_jvp_rule
@@ -41,7 +41,7 @@ def _fused(node: Node, inputs: Tensors, outputs: Tensors, tangents: Tangents) ->
 
 @node_jvp_rule(P.Rounding)
 def _rounding(node: Node, inputs: Tensors, outputs: Tensors, tangents: Tangents) -> Tangents:
-    if node.attrs["allowed"] or P.is_straight_through():
+    if node.attrs["allowed"]:
         return tangents[:1]
     raise NotDifferentiableError(
         "it works on quantised activations, whose true derivative is zero. For the "
@@ -57,14 +57,10 @@ def _contents(node: Node, inputs: Tensors, outputs: Tensors, tangents: Tangents)
 
 def _with_sizes(tensor: Tensor, dims: Sequence[Any]) -> Tensor:
     """`tensor` with these dims, where None stands for a size that is read at run time."""
-    if tensor.has_rank:
-        if tensor.ndim != len(dims):
-            raise ShapeError(f"its result is {tensor!r}, and its rule states {list(dims)}.")
-        own = tensor.shape
-    else:
-        found = elements(ops.reshape(shape_of(tensor), [len(dims)]))
-        own = tuple(sizes.maximum(size, 0) for size in found)
-    pairs = zip(dims, own, strict=True)
+    tensor = given_rank(tensor, len(dims))
+    if tensor.ndim != len(dims):
+        raise ShapeError(f"its result is {tensor!r}, and its rule states {list(dims)}.")
+    pairs = zip(dims, tensor.shape, strict=True)
     return ops.assume_shape(tensor, tuple(size if new is None else new for new, size in pairs))
 
 
@@ -99,7 +95,7 @@ def _ranked(tensor: Tensor) -> Tensor:
         if stated is not None:
             _declare_ranks(source.outputs, [shape for _, shape in stated])
     rank = _declared_rank(dims)
-    return tensor if rank is None else _with_sizes(tensor, [None] * rank)
+    return tensor if rank is None else given_rank(tensor, rank)
 
 
 def _first_without_rank(node: Node) -> Node:
