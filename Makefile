@@ -43,7 +43,7 @@ operators: $(VENV)/.has-dev
 test-peers: $(VENV)/.has-dev $(VENV)/.has-peers $(VENV)/.has-examples
 	$(PYTEST) -q -m peers
 
-test-ray: $(VENV)/.has-ray
+test-ray test-web test-view: $(VENV)/.has-hosts
 
 $(HOSTS:%=test-%): test-%: $(VENV)/.has-dev
 	$(PYTEST) -q -m hosts tests/hosts/test_$(subst -,_,$*).py

@@ -9,9 +9,10 @@ from onnx import numpy_helper
 
 from ..builder import primitives as P
 from ..builder import sizes
-from ..builder.dtypes import BOOL, is_float, to_onnx_type
+from ..builder.dtypes import BOOL, FLOAT32, FLOAT64, is_float, to_onnx_type
 from ..builder.errors import ModelError
 from ..builder.node import Node, Primitive
+from ..builder.ranges import range_of
 from ..builder.sizes import Dim, Shape
 from ..builder.tensor import Tensor
 from ..builder.values import elements
@@ -40,6 +41,50 @@ def _as_named(e: Emitter, node: Node) -> Value:
     return e.op(node.op.name, *node.inputs, **node.attrs)
 
 
+def _looks_like(number: int, x: Tensor) -> bool:
+    """Whether x is a stored float64 other than `number` that rounds to it in float32.
+
+    ONNX Runtime's NoopElimination deletes a sum or product with such a value.
+    """
+    if x.dtype != FLOAT64 or x.node.op not in (P.Constant, P.Weight) or x.size != 1:
+        return False
+    value = x.node.attrs["storage"].array().item()
+    return bool(value != number and abs(value) < 2 and np.float32(value) == number)
+
+
+def _times(e: Emitter, x: Tensor | Value, factor: float) -> Value:
+    return e.op("Mul", x, e.constant(np.array(factor, FLOAT64)))
+
+
+@_form(P.Add)
+def _add(e: Emitter, node: Node) -> Value:
+    return e.op("Sum" if any(_looks_like(0, x) for x in node.inputs) else "Add", *node.inputs)
+
+
+@_form(P.Sub)
+def _subtract(e: Emitter, node: Node) -> Value:
+    a, b = node.inputs
+    return e.op("Sum", a, e.op("Neg", b)) if _looks_like(0, b) else e.op("Sub", a, b)
+
+
+@_form(P.Mul)
+def _multiply(e: Emitter, node: Node) -> Value:
+    for x, factor in (node.inputs, node.inputs[::-1]):
+        if _looks_like(1, factor):
+            return _times(e, e.op("Mul", x, _times(e, factor, 0.5)), 2)
+    return e.op("Mul", *node.inputs)
+
+
+@_form(P.Pow)
+def _power(e: Emitter, node: Node) -> Value:
+    x, exponent = node.inputs
+    result = e.op("Pow", x, exponent)
+    # ONNX Runtime fuses Sub, Pow, ReduceMean ... into LayerNormalization whatever the exponent.
+    # It deletes an Identity first, and keeps a Sum of one operand.
+    may_fuse = x.node.op is P.Sub and x.dtype == FLOAT32 and range_of(exponent)[:2] != (2, 2)
+    return e.op("Sum", result) if may_fuse else result
+
+
 @_form(P.Div)
 def _divide(e: Emitter, node: Node) -> Value:
     (a, b), (y,) = node.inputs, node.outputs
@@ -47,6 +92,8 @@ def _divide(e: Emitter, node: Node) -> Value:
     is_number = is_float(y.dtype) and a.node.op is P.Constant and a.size == 1
     if is_number and y.dims == b.dims and a.node.attrs["storage"].array().item() == 1:
         return e.op("Reciprocal", b)
+    if _looks_like(1, b):
+        return _times(e, e.op("Div", a, _times(e, b, 2)), 2)
     return e.op("Div", a, b)
 
 

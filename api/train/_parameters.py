@@ -91,6 +91,8 @@ def _objection(name: str, weight: Tensor, role: str | None, reached: bool) -> st
     """Why a glob leaves this weight alone, if it does."""
     if not is_float(weight.dtype):
         return _NOT_FLOAT
+    if weight.pinned:
+        return _SETTING
     if role or _STATISTIC_NAME.search(name):
         return role or _STATISTIC
     if weight.ndim == 0 or (weight.size == 1 and _CONSTANT_NAME.search(name)):
