@@ -14,7 +14,11 @@ CASES = [
     ("Unique", {"x": X}, {"outputs": 4}),
     ("Unique", {"x": X}, {"axis": -1, "sorted": 0}),
     ("OneHot", {"i": [[0, -1, 7]], "n": 3, "v": np.float32([0.2, 1.5])}, {"axis": 1}),
-    ("OneHot", {"i": [2, -9], "n": np.float32(3), "v": np.float32([0.2, 1.5])}, {"fixed": ["n"]}),
+    (
+        "OneHot",
+        {"i": np.float32([1.7, -9]), "n": np.float32(3), "v": np.float32([0.2, 1.5])},
+        {"fixed": ["n"]},
+    ),
     ("ReverseSequence", {"x": X, "n": [3, 0, 1, 2]}, {}),
     ("ReverseSequence", {"x": X[..., None], "n": [4, 2, 1]}, {"batch_axis": 0, "time_axis": 1}),
     ("ArrayFeatureExtractor", {"x": X, "i": [[3, 0, 3]]}, ML),
@@ -35,7 +39,8 @@ CASES = [
 @pytest.mark.parametrize(("op_type", "inputs", "attrs"), CASES, ids=[case[0] for case in CASES])
 def test_operator(op_type, inputs, attrs, dynamic, provider):
     model, feeds = node_model(op_type, inputs, dynamic=dynamic, **attrs)
-    verify(model, feeds, 2 + dynamic, provider=provider)
+    wrt = [name for name in ("x", "v") if name in feeds]
+    verify(model, feeds, 3 - dynamic, wrt, provider)
 
 
 GRADIENT = "ai.onnx.preview.training.Gradient"

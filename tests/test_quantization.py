@@ -6,6 +6,8 @@ import onnx
 import pytest
 
 import onnxgrad as og
+from onnxgrad.builder.importer.nodes import Namespace
+from onnxgrad.builder.importer.upgrade import Call
 from support.differences import node_model, verify
 from support.running import assert_close, export, op_types, run, run_model
 from support.text_models import parse
@@ -134,6 +136,13 @@ def _integer_conv(x):
     return total.astype("float32") * (0.02 * W_SCALES[:2, None, None])
 
 
+def _softmax(q):
+    # Its attribute `opset` has the name of a parameter of og.op.
+    call = Call("QLinearSoftmax", MS, [q, *map(og.constant, IN + OUT)], [])
+    namespace = Namespace({}, {"": 18, MS: 1}, strict=True)
+    return namespace.apply(call.changed(axis=2, opset=13), ["y"])[0]
+
+
 def _conv(x):
     return og.op("Conv", x, REAL_KERNEL, pads=[1, 0, 0, 1])
 
@@ -196,6 +205,22 @@ ACTIVATIONS = {
             _microsoft("QLinearGlobalAveragePool", _quantize(x), *IN, *OUT, channels_last=1)
         ),
         lambda x: x.mean((1, 2), keepdims=True),
+    ),
+    "QLinearAveragePool": (
+        lambda x: _back(
+            _microsoft("QLinearAveragePool", _quantize(x), *IN, *OUT, kernel_shape=[2, 2])
+        ),
+        lambda x: og.op("AveragePool", x, kernel_shape=[2, 2]),
+    ),
+    "QLinearSoftmax": (
+        lambda x: _back(_softmax(_quantize(x))),
+        lambda x: og.softmax(x, 2),
+    ),
+    "QLinearWhere": (
+        lambda x: _back(
+            _microsoft("QLinearWhere", x > 0, _quantize(x), *IN, _quantize(-x), *IN, *OUT)
+        ),
+        abs,
     ),
     "QLinearConcat": (
         lambda x: _back(_microsoft("QLinearConcat", *OUT, *(_quantize(x), *IN) * 2, axis=1)),

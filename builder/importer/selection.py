@@ -21,10 +21,9 @@ def _one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) 
     if not is_float(values.dtype):
         return None
     count = sizes.maximum(elements(ops.reshape(ops.astype(depth, INT64), []))[0], 0)
-    index = ops.expand_dims(indices, axis)
+    index = ops.expand_dims(ops.astype(indices, INT64), axis)
     index = ops.where(index < 0, index + count, index)
-    # ONNX Runtime compares float indices as they are, so a fraction selects nothing.
-    is_on = index == ops.astype(ops.iota(count, axis, index.ndim), index.dtype)
+    is_on = index == ops.iota(count, axis, index.ndim)
     return ops.where(is_on, values[1], values[0])
 
 

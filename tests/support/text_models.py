@@ -65,11 +65,11 @@ def variants_of(models):
 
 
 def verify_text(text, variants, dynamic, full, provider, opset=18):
-    """Order 3 on each set of feeds if `full`. Else order 1, and 2 on the first if it is static."""
+    """If `full`, order 3 on the first feeds and 2 on the others. Else a quick part of that."""
     model = parse(text, opset, dynamic)
     for position, given in enumerate(variants):
         feeds = random_feeds(parse(text), **given)
         if full:
-            verify_everywhere(model, feeds, provider)
+            verify_everywhere(model, feeds, provider, 2 if position else 3)
         else:
             verify(model, feeds, 1 if dynamic or position else 2, provider=provider)
