@@ -102,9 +102,7 @@ class _Point:
             return self._unsuitable(row, "y is not finite at these feeds. Give others.")
         self._height = float(np.median(np.abs(values[np.isfinite(values)]))) if values.size else 0
         again = flat(self._orders.run_twin(0, self._feeds))
-        if again.shape != values.shape or not np.allclose(
-            again, values, 1e-5, 1e-6 * _norm(values)
-        ):
+        if again.shape != values.shape or _norm(again - values) > 1e-5 * _norm(values):
             problem = "y is random in a way that cannot be held still. Feed the random numbers."
             return dataclasses.replace(row, problem=problem)
         return self._with_rounding(row, self._below)
@@ -245,14 +243,18 @@ def _feed_sets(orders: Orders, feeds: Mapping[str, Any] | None) -> list[samples.
     return samples.resized(orders.inputs, arrays, trial)
 
 
-def _notes(orders: Orders, points: Sequence[_Point], failed: Row | None) -> list[str]:
+def _notes(
+    orders: Orders, points: Sequence[_Point], failed: Row | None, dropped: Row | None
+) -> list[str]:
     notes = []
     if failed is not None and failed.error is not None and orders.twin.overrides_derivatives:
         notes.append(
             "Finite differences see through og.stop_gradient and custom gradients, so one that "
             "changes the derivative on purpose fails a check."
         )
-    if failed is None and len(points) < 2 and samples.has_dynamic_sizes(orders.inputs):
+    if dropped is not None:
+        notes.append(f"The second size was given up at order {dropped.order}: {dropped.problem}")
+    elif failed is None and len(points) < 2 and samples.has_dynamic_sizes(orders.inputs):
         notes.append("Only one size was checked, as no usable feeds of another could be made.")
     if failed is None and all(point.is_flat for point in points):
         notes.append("The derivative is zero at these feeds.")
@@ -289,13 +291,14 @@ def check(
     points = [_Point(orders, each, seed) for seed, each in enumerate(_feed_sets(orders, feeds))]
 
     rows: list[Row] = []
-    failed = None
+    failed = dropped = None
     with np.errstate(all="ignore"):
         for level in range(order + 1):
             for point in list(points):
                 row = point.check_order(level) if level else point.check_value()
                 if point.is_unsuitable and point is not points[0]:
                     points.remove(point)
+                    dropped = row
                     continue
                 rows.append(row)
                 failed = failed or (row if row.problem else None)
@@ -304,7 +307,7 @@ def check(
                 failed = rows[-1] = dataclasses.replace(rows[-1], problem=problem)
             if failed:
                 break
-    report = Report(chosen, tuple(rows), tuple(_notes(orders, points, failed)))
+    report = Report(chosen, tuple(rows), tuple(_notes(orders, points, failed, dropped)))
     if failed:
         raise CheckError(report)
     return report

@@ -277,6 +277,20 @@ def test_random_numbers_are_held_fixed(provider):
     failure(y + 0.01 * (y - og.stop_gradient(y)), x, provider=provider)
 
 
+def test_random_numbers_in_a_loop_are_refused():
+    x = variable()
+    z = x.graph.input("z", "float32", [4, 3])
+    noise, _ = og.scan(lambda s, row: (s * og.op("RandomNormalLike", row), s), z[0], z)
+    assert "cannot be held still" in str(failure(x * noise, x))
+
+
+def test_a_second_size_that_lands_on_a_singularity_is_given_up():
+    x = variable(shape=("n",))
+    # The second size repeats the first entry at the end.
+    report = og.check(og.sqrt((x[0] - x[-1]) ** 2), x, {"x": [1, 3]})
+    assert "second size was given up at order 1" in str(report)
+
+
 def test_made_up_feeds_suit_domains_indices_and_undeclared_sizes():
     g = og.Graph()
     x, z = g.input("x", "float32", [None, 3]), g.input("z", "float32", [None, 3])
