@@ -148,6 +148,15 @@ MODELS = {
         }""",  # noqa: E501
         [{}],
     ),
+    "scan_over_an_unknown_rank": (
+        """m (double[1, 3] x, double w) => (double[] y) {
+          v = Squeeze(x)
+          y = Scan(w, v) <num_scan_inputs = 1, body = s (double p, double u) => (double q) {
+            m = Mul(p, u)  n = Add(m, w)  q = Sin(n)
+          }>
+        }""",
+        [{}],
+    ),
     "functions": (
         """m (double[3] x, bool c) => (double[] y) {
           y = If(c) <

@@ -133,6 +133,18 @@ def test_sequences_off_the_path_pass_through(provider):
     np.testing.assert_equal(slope, [8, 18])
 
 
+def test_state_that_starts_as_an_optional_passes_through(provider):
+    model = parse("""m (optional(seq(float[2])) o, float[2] x, int64 n) => (seq(float[2]) s) {
+      s = Loop(n, "", o) <body = f (int64 i, bool c, optional(seq(float[2])) l)
+          => (bool d, seq(float[2]) m) {
+        d = Identity(c)  k = OptionalGetElement(l)  m = SequenceInsert(k, x)
+      }>
+    }""")
+    feeds = {"o": [np.float32([1, 2])], "x": np.float32([3, 4]), "n": np.array(2)}
+    (found,) = plain_session(export(og.load(model).outputs.values()), provider).run(None, feeds)
+    np.testing.assert_equal(np.stack(found), [[1, 2], [3, 4], [3, 4]])
+
+
 def test_a_path_through_a_fed_sequence_is_refused():
     g = og.load(
         parse("""m (float[2] x, seq(float[2]) s) => (float[] y) {

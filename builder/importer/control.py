@@ -13,6 +13,7 @@ from ..values import known_array
 from .nodes import outer_names, subgraphs_of
 from .registry import NodeInfo, Unsupported, importer
 from .sequence_forms import Listed, Stacked, as_sequence, items_of, joined
+from .unranked import given_rank
 
 Step = Callable[..., Sequence[Tensor]]
 
@@ -216,7 +217,9 @@ def _scan(
         return results[:count], results[count:]
 
     sequences = []
-    for i, x in enumerate(inputs[count:]):
+    for i, (x, row) in enumerate(zip(inputs[count:], body.input[count:], strict=False)):
+        if row.type.tensor_type.HasField("shape"):
+            x = given_rank(x, len(row.type.tensor_type.shape.dim) + 1)
         x = ops.moveaxis(x, setting(scan_input_axes, i), 0)
         sequences.append(ops.flip(x, 0) if setting(scan_input_directions, i) else x)
     final, stacked = ops.scan(step, list(inputs[:count]), sequences)

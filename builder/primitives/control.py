@@ -179,10 +179,17 @@ def _loop_signature(limit: Tensor, go: Tensor, *inputs: Tensor, body: Body) -> l
         dims = body.outer_dims(tensor)
         return tensor.dtype, (trips, *dims) if isinstance(dims, tuple) else None
 
+    def final(before: Tensor, after: Tensor) -> Signature:
+        # A state may start as an optional and go on as what that holds.
+        dims = body.outer_dims(after if before.dtype == CONTAINER else before)
+        if isinstance(dims, TypeProto) and dims != body.outer_dims(before):
+            dims = without_sizes(dims, keep_rank=False)
+        return before.dtype, dims
+
     state = body.params[1:]
     return [
         (INT64, (trips,)),
-        *((each.dtype, body.outer_dims(each)) for each in state),
+        *map(final, state, body.results[1:]),
         *map(stacked, body.results[len(body.params) :]),
         *map(stacked, state),
     ]
