@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias, cast
 
 import numpy as np
 
@@ -96,7 +96,7 @@ class Size:
 
     def __add__(self, other: Dim) -> Dim:
         if not _is_dim(other):
-            return self._foreign(other)
+            return cast(Dim, self._foreign(other))
         return _collect((*self.terms, *terms_of(other)))
 
     __radd__ = __add__
@@ -112,7 +112,7 @@ class Size:
 
     def __mul__(self, other: Dim) -> Dim:
         if not _is_dim(other):
-            return self._foreign(other)
+            return cast(Dim, self._foreign(other))
         return _collect(
             (tuple(sorted(left + right, key=_serial)), a * b)
             for left, a in self.terms

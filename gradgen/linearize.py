@@ -151,6 +151,9 @@ class Linearizer:
                 numbers = set(carriers(node))
                 inputs = tuple(self.primal(t, quantised=t in numbers) for t in inputs)
                 outputs = tuple(self.primal(t, quantised=True) for t in outputs)
+        if op in (P.Softmax, P.LogSoftmax) and node.outputs[0].dtype in HALVES:
+            # Rounded probabilities do not add up to 1, so a shared cotangent would not cancel.
+            outputs = op.bind(inputs, node.attrs)
         if node in self._masked:
             # A row of only -inf gives NaN, which must not reach past the mask as 0 * NaN.
             outputs = (ops.where(ops.isnan(outputs[0]), 0, outputs[0]),)

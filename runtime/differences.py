@@ -55,7 +55,8 @@ class _Rung(NamedTuple):
 
     @property
     def central(self) -> Array:
-        return (self.ahead + self.behind) / 2
+        mean: Array = (self.ahead + self.behind) / 2
+        return mean
 
     def only(self, keep: Array) -> "_Rung":
         return _Rung(self.step, self.ahead[keep], self.behind[keep])
@@ -142,7 +143,9 @@ def judge(
         least = ladder.least_fault * (np.abs(slope) + typical[pending] / 10)
         found = _steady_slopes(rungs, slope, noise[pending], least)
         # More than this is no rounding, but a function that turns within the shortest step.
-        height = np.abs(centre[np.isfinite(centre)]).max()
+        shortest = min(rungs, key=lambda rung: rung.step)
+        reached = np.concatenate([centre, shortest.ahead * shortest.step])
+        height = np.abs(reached[np.isfinite(reached)]).max()
         found[noise[pending] > _MOST_NOISE * (epsilon * height + least_noise)] = np.nan
         if refuted := int(np.isfinite(found).sum()):
             shares = np.abs(found - slope) / np.maximum(largest[pending], np.abs(found))

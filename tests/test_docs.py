@@ -26,7 +26,7 @@ def commands(block):
     return [words[1:] for words in lines if words[:1] == ["onnxgrad"] and words[1] != "view"]
 
 
-@pytest.mark.parametrize("page", filter(snippets, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(snippets, PAGES)), ids=lambda page: page.name)
 def test_snippets_run(page, tmp_path, monkeypatch):
     shutil.copy(DATA / "models/pinn_mlp/model.onnx", tmp_path)
     monkeypatch.chdir(tmp_path)
@@ -36,7 +36,9 @@ def test_snippets_run(page, tmp_path, monkeypatch):
             exec(compile(block, page.name, "exec"), namespace)
             continue
         for arguments in commands(block):
-            done = subprocess.run([sys.executable, "-m", "onnxgrad", *arguments], capture_output=True)
+            done = subprocess.run(
+                [sys.executable, "-m", "onnxgrad", *arguments], capture_output=True
+            )
             assert done.returncode == 0, (arguments, done.stderr.decode())
 
 

@@ -30,7 +30,9 @@ FUNCTIONS = {
     "layer_norm": lambda x: og.layer_norm(x),
     "gram": lambda x: x @ x.T,
     "left_product": lambda x: og.sin(W.T @ x.T),
-    "slices": lambda x: og.sin(og.concatenate([x[::-1, 1::2], og.ones_like(x), og.pad(x, [(0, 0), (1, 2)])], 1)),
+    "slices": lambda x: og.sin(
+        og.concatenate([x[::-1, 1::2], og.ones_like(x), og.pad(x, [(0, 0), (1, 2)])], 1)
+    ),
     "cumsum": lambda x: og.sin(og.cumsum(x, 1)),
     "product": lambda x: og.prod(x, 0),
     "gather_nd": lambda x: og.sin(og.gather_nd(x, INDEX)),
@@ -40,7 +42,9 @@ FUNCTIONS = {
     "where": lambda x: og.where(x > 0, og.sqrt(x), x**3) + og.relu(x) * og.max(x),
     "det": lambda x: og.det(og.astype(x[:2, :2], "float32")),
     "conv_image": lambda x: og.sin(grouped_conv(og.stack([x[:2], x[-2:]]), KERNEL)),
-    "conv_kernel": lambda x: og.sin(grouped_conv(IMAGE, og.stack([x[:2], x[-2:]], -1).reshape(2, 4, 2))),
+    "conv_kernel": lambda x: og.sin(
+        grouped_conv(IMAGE, og.stack([x[:2], x[-2:]], -1).reshape(2, 4, 2))
+    ),
     "conv_both": lambda x: grouped_conv(og.stack([x[:2], x[-2:]]), x[:2].reshape(4, 1, 2)),
     "scan": recurrence,
     "cond": lambda x: og.cond(x.sum() > 0, lambda: og.sin(x) * x[0], lambda: x * x * x),

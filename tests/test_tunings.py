@@ -153,7 +153,7 @@ def test_slots_reject_an_index_out_of_range():
     g = og.Graph()
     x, index = g.input("x", "float32", ["rows", 64]), g.input("index", "int64", ["count", 1])
     y = og.scatter_nd_add(x, index, g.input("updates", "float32", ["count", 64]))
-    with pytest.raises(Exception, match="(?i)out of range"):
+    with pytest.raises(Exception, match=r"(?i)out of range"):
         run(y, {"x": normal(3, 64), "index": np.array([[3]]), "updates": normal(1, 64)})
 
 

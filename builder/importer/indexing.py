@@ -56,7 +56,7 @@ def _scatter_product(x: Tensor, index: Tensor, updates: Tensor, axis: int) -> Te
     factors = P.TakeAlong(updates, order, axis=axis)
 
     def same_run(earlier: Tensor) -> Tensor:
-        return ops.take(index, earlier, axis) == index
+        return ops.equal(ops.take(index, earlier, axis), index)
 
     products = ops.running(ops.multiply, factors, axis, same_run)
     return x * ops.overwrite_along(ops.ones_like(x), index, products, axis)

@@ -61,7 +61,7 @@ def _constant(**attrs: Any) -> Tensor:
     ((name, value),) = attrs.items()
     if name == "sparse_value":
         raise Unsupported("it is sparse.")
-    dtypes = {"float": FLOAT32, "int": INT64, "string": np.dtype(object)}
+    dtypes: dict[str, Any] = {"float": FLOAT32, "int": INT64, "string": np.dtype(object)}
     array: Array = value if name == "value" else np.array(value, dtypes[name[6:].rstrip("s")])
     return P.Constant(storage=ArrayStorage(array))
 
@@ -214,9 +214,9 @@ def _slice(
             x = ops.slice_axis(x, axis, start, stop, step)
     if x.dtype == INT64 and rank == 1 and isinstance(x.size, int) and x.size <= MAX_SHAPE_LENGTH:
         # One entry of what may be a shape is the same size wherever it is read.
-        start, length, _ = windows.get(0, (None, None, None))
-        if isinstance(start, int) and length == 1:
-            return sizes_tensor([elements(x)[start]])
+        position, length, _ = windows.get(0, (None, None, None))
+        if isinstance(position, int) and length == 1:
+            return sizes_tensor([elements(x)[position]])
     return ops.narrow_axes(x, windows)
 
 

@@ -66,7 +66,8 @@ def _typed(schema: onnx.defs.OpSchema | None, attrs: dict[str, Any]) -> dict[str
         if schema is not None and name not in schema.attributes:
             hint = suggestion(name, schema.attributes)
             raise Error(f"{schema.name} has no attribute {name!r}. {hint}")
-        kind = None if schema is None or value is None else schema.attributes[name].type.name
+        declared: Any = None if schema is None or value is None else schema.attributes[name].type
+        kind = None if declared is None else declared.name
         if kind == "FLOAT":
             value = float(value)
         elif kind == "FLOATS":

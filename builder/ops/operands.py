@@ -83,8 +83,8 @@ def as_tensor(value: Operand, dtype: DType | None = None) -> Tensor:
     if isinstance(value, list | tuple) and any(isinstance(item, Size | Tensor) for item in value):
         parts = [P.Reshape(t, sizes_tensor((1, *t.shape))) for t in common(*value)]
         stacked = P.Concat(*parts, axis=0)
-        weak = dtype is not None and not any(isinstance(item, Tensor) for item in value)
-        return astype(stacked, dtype) if weak else stacked
+        is_typed = any(isinstance(item, Tensor) for item in value)
+        return stacked if dtype is None or is_typed else astype(stacked, dtype)
     return constant(value, dtype)
 
 
