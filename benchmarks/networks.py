@@ -1,6 +1,7 @@
 """ResNet-18 and MiniLM, from Hugging Face."""
 
 import io
+import warnings
 
 import numpy as np
 from workload import Workload, normal, only_output, onnx_ad_gradient, torch_gradient
@@ -22,7 +23,10 @@ def resnet_onnx(**options):
     axes = {"image": {0: "batch", 2: "height", 3: "width"}, "logits": {0: "batch"}}
     names = {"input_names": ["image"], "output_names": ["logits"]}
     example = (torch.zeros(2, 3, 64, 64),)
-    torch.onnx.export(resnet(), example, file, dynamic_axes=axes, dynamo=False, **names, **options)
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(
+            resnet(), example, file, dynamic_axes=axes, dynamo=False, **names, **options
+        )
     return onnx.load_from_string(file.getvalue())
 
 

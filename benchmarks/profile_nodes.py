@@ -41,7 +41,7 @@ def report(times):
         counts[op, shapes] += 1
     print(f"{sum(times.values()):.2f} ms in {len(times)} nodes:", end=" ")
     print(", ".join(f"{op} {ms:.2f}" for op, ms in by_op.most_common(12)))
-    for (op, shapes), ms in by_shape.most_common(16):
+    for (op, shapes), ms in by_shape.most_common(24):
         print(f"{ms:8.2f}  {counts[op, shapes]:3} x {op} {shapes}")
 
 

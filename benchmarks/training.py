@@ -9,6 +9,19 @@ class Training(Workload):
     group, peers = "other", ("torch",)
     tolerance = 1e-3
 
+    def __init__(self, in_trainer):
+        self.in_trainer = in_trainer
+        self.name += ", in a Trainer" * in_trainer
+
+    def own_runner(self, feeds, folder, threads):
+        if not self.in_trainer:
+            return None
+        import onnxgrad as og
+
+        trainer = og.train.Trainer(folder / "onnxgrad.onnx", threads=threads, in_place=True)
+        trainer.step(feeds)
+        return lambda: trainer.step(feeds)["loss"]
+
     def write(self, folder):
         import onnxgrad as og
 
@@ -94,4 +107,4 @@ class MiniLmTraining(Training):
         return functional.mse_loss(net(**inputs).last_hidden_state, target)
 
 
-WORKLOADS = [ResNetTraining(), MiniLmTraining()]
+WORKLOADS = [ResNetTraining(False), MiniLmTraining(False), MiniLmTraining(True)]

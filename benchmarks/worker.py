@@ -33,7 +33,8 @@ def import_engine(workload, engine):
         for name in workload.torch_imports:
             importlib.import_module(name)
     else:
-        importlib.import_module("jax" if engine == "jax" else "onnxruntime")
+        for name in ["jax"] if engine == "jax" else ["onnxruntime", "onnxgrad"]:
+            importlib.import_module(name)
 
 
 def runner(workload, engine, feeds, folder):
@@ -48,6 +49,9 @@ def runner(workload, engine, feeds, folder):
 
         compiled, arrays = jax.jit(workload.jax()), [jax.numpy.asarray(a) for a in feeds.values()]
         return lambda: compiled(*arrays).block_until_ready()
+
+    if engine == "onnxgrad" and (own := workload.own_runner(feeds, folder, THREADS)):
+        return own
 
     import onnxruntime
 

@@ -35,6 +35,10 @@ class Workload:
         feeds = {each.name: feeds[each.name] for each in session.get_inputs()}
         return lambda: session.run(None, feeds)[0]
 
+    def own_runner(self, feeds, folder, threads):
+        """What to run instead of our file in a plain InferenceSession, if anything."""
+        return None
+
     def onnx_ad(self):
         """The model that onnx-ad makes, and the seeds that it needs beside the feeds."""
         raise NotImplementedError

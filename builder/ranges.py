@@ -119,6 +119,7 @@ _RULES: dict[Primitive, Callable[..., Range]] = {
     P.Tanh: _within(-1.001, 1.001),
     P.Sigmoid: _within(-0.001, 1.001),
     P.Softmax: _within(0, 1),
+    P.LogSoftmax: _within(-math.inf, 0),
     **dict.fromkeys(
         [P.Identity, P.Assume, P.Reshape, P.Transpose, P.Expand, P.Flip, P.Slice, P.Concat], _union
     ),
@@ -127,11 +128,11 @@ _RULES: dict[Primitive, Callable[..., Range]] = {
 
 _SUMMING = frozenset({P.MatMul, P.Conv, P.ConvInput, P.ConvKernel, P.ReduceSum, P.Normalize})
 # These give finite results for finite operands.
-_TAME = _SUMMING | {P.Input, P.Placeholder, P.Pad, P.CumSum, P.Atan, P.LogSoftmax, P.Fused}
+_TAME = _SUMMING | {P.Input, P.Placeholder, P.Pad, P.CumSum, P.Atan}
 _TAME |= {P.TakeAdd, P.TakeAlongAdd, P.GatherNDAdd, P.Surrogate, P.Sign, P.Floor, P.Ceil, P.Round}
 # Likewise, the ONNX operators that export keeps whole.
 _SUMMING_OPERATORS = frozenset(
-    {"Gemm", "Conv", "ConvTranspose", "ReduceMean", "AveragePool", "GlobalAveragePool"}
+    {"Gemm", "Conv", "ConvTranspose", "ReduceSum", "ReduceMean", "AveragePool", "GlobalAveragePool"}
     | {"BatchNormalization", "LayerNormalization", "InstanceNormalization", "GroupNormalization"}
 )
 _TAME_OPERATORS = _SUMMING_OPERATORS | {"MaxPool", "Gelu", "HardSwish", "HardSigmoid", "LeakyRelu"}
@@ -148,9 +149,13 @@ def _evaluate(node: Node, output: Tensor) -> Range:
     if not is_float(output.dtype):
         return _of_integers(output) if output.dtype.kind in "iub" else ANY
     op, operands = node.op, [operand.range for operand in carriers(node)]
-    operator = node.attrs["form"].op_type if "form" in node.attrs and op is not P.Fused else None
+    if op is P.Fused:
+        return next(r for t, r in zip(node.outputs, operands, strict=True) if t is output)
+    operator = node.attrs["form"].op_type if "form" in node.attrs else None
     if op in _RULES:
         result = _RULES[op](node, *operands)
+    elif operator in ("ReduceMean", "ReduceSum"):
+        result = _sum(node, operands[0])
     else:
         is_tame = op in _TAME or operator in _TAME_OPERATORS
         result = ANY if is_tame and all(operand.finite for operand in operands) else UNSAFE

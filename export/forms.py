@@ -81,8 +81,8 @@ def _power(e: Emitter, node: Node) -> Value:
     result = e.op("Pow", x, exponent)
     # ONNX Runtime fuses Sub, Pow, ReduceMean ... into LayerNormalization whatever the exponent.
     # It deletes an Identity first, and keeps a Sum of one operand.
-    may_fuse = x.node.op is P.Sub and x.dtype == FLOAT32 and range_of(exponent)[:2] != (2, 2)
-    return e.op("Sum", result) if may_fuse else result
+    may_fuse = x.node.op is P.Sub and x.dtype == FLOAT32 and node.origin.order == 0
+    return e.op("Sum", result) if may_fuse and range_of(exponent)[:2] != (2, 2) else result
 
 
 @_form(P.Div)

@@ -7,6 +7,7 @@ from ..builder import primitives as P
 from ..builder import sizes
 from ..builder.dtypes import BFLOAT16, FLOAT64, is_float
 from ..builder.node import Node, Origin, Tensors
+from ..builder.ranges import ANY
 from ..builder.sizes import Atom, Dim, Leaf, Size
 from ..builder.tensor import Tensor, UnknownShape
 from ..builder.values import dims_tensor, moved_sizes, sizes_tensor
@@ -150,6 +151,9 @@ class _Simplifier(Rewriter):
             )
         else:
             new = self._with_own_sizes(tensor)
+        if tensor.node.op is P.Weight:
+            # Unlike other feeds, a weight holds no inf or NaN on purpose.
+            new.range = ANY
         self._stand_ins[tensor], self.inputs[new] = new, tensor
         return new
 

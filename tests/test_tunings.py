@@ -1,6 +1,7 @@
 """Each rewrite for speed: that it applies, and that it gives what the plain form gives."""
 
 import numpy as np
+import onnx
 import pytest
 
 import onnxgrad as og
@@ -57,6 +58,42 @@ def test_tuned_derivatives_equal_the_plain_ones(name, monkeypatch, provider):
             run_model(tuned, feeds, provider, optimize), expected, strict=True
         ):
             assert_close(result, reference, 2e-4)
+
+
+def test_slopes_along_two_ways_add_up_before_they_meet_the_cotangent(monkeypatch):
+    g = og.Graph()
+    x, seed = g.input("x", "float32", ["n", 6]), g.input("seed", "float32", ["n", 6])
+    gradient = og.grad(x * (og.erf(x / 2**0.5) + 1), x, seed)
+    tuned, plain = export([gradient]), plain_form([gradient], monkeypatch)
+    assert sum("seed" in node.input for node in tuned.graph.node) == 1
+    assert len(tuned.graph.node) < len(plain.graph.node)
+    feeds = {"x": 3 * normal(50, 6), "seed": normal(50, 6)}
+    assert_close(run_model(tuned, feeds)[0], run_model(plain, feeds)[0], 1e-6)
+
+
+@pytest.mark.parametrize("training", [0, 1])
+def test_a_classifier_needs_no_where_for_its_relus(training, monkeypatch, provider):
+    g = og.Graph()
+    x, label = g.input("x", "float32", ["n", 6, "h", "w"]), g.input("label", "int64", ["n"])
+    weights = [g.weight(f"k{i}", normal(6, 6, 3, 3) / 7) for i in range(2)] + [g.weight("v", V)]
+    hidden = x
+    for kernel in weights[:2]:
+        hidden = og.op("Conv", hidden, kernel, pads=[1] * 4)
+        if training:
+            hidden = og.op("BatchNormalization", hidden, weights[2], V, V, V * V, training_mode=1)[
+                0
+            ]
+        hidden = og.relu(hidden)
+    logits = og.op("GlobalAveragePool", hidden)[:, :, 0, 0] @ W
+    gradients = og.grad(og.train.cross_entropy(logits, label), weights)
+    tuned, plain = export(gradients, [x, label, *weights]), plain_form(gradients, monkeypatch)
+    assert not [n for n in tuned.graph.node if n.op_type == "Where" and "Relu" in n.name]
+    stored = {each.name: onnx.numpy_helper.to_array(each) for each in plain.graph.initializer}
+    feeds = {"v": V, **stored, "x": normal(3, 6, 7, 5), "label": np.array([0, 5, 2])}
+    for result, reference in zip(
+        run_model(tuned, feeds, provider), run_model(plain, feeds), strict=True
+    ):
+        assert_close(result, reference, 1e-4)
 
 
 def test_batched_slopes_merge_before_they_meet_the_batch(monkeypatch):
@@ -130,31 +167,52 @@ INDICES = {
 }
 
 
+def scattered(shape, axis, dtype="int64"):
+    g = og.Graph()
+    x, index = g.input("x", "float32", shape), g.input("index", dtype, ["count"])
+    y = og.take(x, index, axis)
+    return export([og.grad(y, x, g.input_like("seed", y))])
+
+
+def assert_adds_exactly(model, shape, axis, index, provider):
+    seed = np.float32(RNG.integers(-9, 9, [*shape[:axis], len(index), *shape[axis + 1 :]]))
+    expected = np.zeros(shape, np.float32)
+    np.add.at(expected, (*[slice(None)] * axis, index), seed)
+    feeds = {"x": expected, "index": index, "seed": seed}
+    np.testing.assert_array_equal(run_model(model, feeds, provider)[0], expected, strict=True)
+
+
+@pytest.mark.parametrize(("width", "sign"), [(16, "Mod"), (128, "TopK")], ids=["hashed", "sorted"])
 @pytest.mark.parametrize("axis", [0, 1, 2])
 @pytest.mark.parametrize("kind", INDICES)
-def test_slots_add_every_update_exactly_once(kind, axis, provider):
-    g = og.Graph()
-    x = g.input("x", "float32", [["rows", 64], [5, "rows", 16], [8, 8, "rows"]][axis])
-    index = g.input("index", "int64", ["count"])
-    y = og.take(x, index, axis)
-    model = export([og.grad(y, x, g.input_like("seed", y))])
-    assert "TopK" in op_types(model)
+def test_slots_add_every_update_exactly_once(kind, axis, width, sign, provider):
+    dims = [["rows", width], [2, "rows", width], [2, width, "rows"]][axis]
+    dtype = "int32" if axis == 1 else "int64"
+    model = scattered(dims, axis, dtype)
+    assert sign in op_types(model)
     for rows, count in [(7, 900), (900, 7), (1, 1), (5, 0), (0, 0), (50, 50)]:
-        shape = [rows if not isinstance(n, int) else n for n in x.shape]
-        chosen = INDICES[kind](rows, count) if count else np.zeros(0, np.int64)
-        seed = np.float32(RNG.integers(-9, 9, [*shape[:axis], count, *shape[axis + 1 :]]))
-        expected = np.zeros(shape, np.float32)
-        np.add.at(expected, (*[slice(None)] * axis, chosen), seed)
-        feeds = {x.name: expected, "index": chosen, "seed": seed}
-        np.testing.assert_array_equal(run_model(model, feeds, provider)[0], expected, strict=True)
+        index = INDICES[kind](rows, count) if count else np.zeros(0)
+        shape = [rows if size == "rows" else size for size in dims]
+        assert_adds_exactly(model, shape, axis, index.astype(dtype), provider)
 
 
-def test_slots_reject_an_index_out_of_range():
-    g = og.Graph()
-    x, index = g.input("x", "float32", ["rows", 64]), g.input("index", "int64", ["count", 1])
-    y = og.scatter_nd_add(x, index, g.input("updates", "float32", ["count", 64]))
-    with pytest.raises(Exception, match=r"(?i)out of range"):
-        run(y, {"x": normal(3, 64), "index": np.array([[3]]), "updates": normal(1, 64)})
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("kind", INDICES)
+def test_a_large_table_is_gathered_from_the_few_rows_that_were_read(kind, axis, provider):
+    shape = [[9000, 8], [2, 9000, 8]][axis]
+    model = scattered(shape, axis)
+    assert op_types(model)[-1] == "Gather"
+    for count in (0, 1, 300, 20000):
+        assert_adds_exactly(model, shape, axis, INDICES[kind](9000, count), provider)
+
+
+@pytest.mark.parametrize("shape", [("rows", 16), ("rows", 128), (9000, 8)], ids=str)
+@pytest.mark.parametrize("beyond", [lambda rows: rows, lambda rows: -rows - 1])
+def test_slots_reject_an_index_out_of_range(shape, beyond):
+    rows, width = 3 if shape[0] == "rows" else shape[0], shape[1]
+    feeds = {"x": normal(rows, width), "index": [beyond(rows)] * 9, "seed": normal(9, width)}
+    with pytest.raises(Exception, match=r"(?i)out of (range|data bounds)"):
+        run_model(scattered(shape, 0), feeds)
 
 
 @pytest.mark.parametrize(

@@ -246,6 +246,9 @@ def save_step(
         weights = {name: state.inputs[name] for name in trained}
         results = {"loss": env.get(value, value)}
         gradients = dict(zip(weights, grad(results["loss"], list(weights.values())), strict=True))
+        # ONNX Runtime works from the last node. With the updates in the order of the layers, it
+        # frees each layer's values as the backward pass leaves it.
+        weights = dict(sorted(weights.items(), key=lambda item: -gradients[item[0]].node.serial))
 
         rate = _input(graph, RATE, FLOAT32, ())
         widest = FLOAT64 if any(w.dtype == FLOAT64 for w in weights.values()) else FLOAT32

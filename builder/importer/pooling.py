@@ -251,7 +251,8 @@ def _max_pool(
 
 @importer("GlobalAveragePool")
 def _global_average_pool(x: Tensor) -> Tensor:
-    return ops.mean(x, range(2, x.ndim), keepdims=True)
+    sums = ops.sum(ops.widened(x), range(2, x.ndim), keepdims=True)
+    return ops.astype(sums / sizes.maximum(product(x.shape[2:]), 1), x.dtype)
 
 
 @importer("GlobalLpPool", keep=False)

@@ -11,7 +11,6 @@ from .creation import zeros
 from .operands import Operand, as_axis, as_size, as_tensor, astype
 from .raw import constant_op
 from .shaping import assume_shape, flatten, reshape, squeeze
-from .slicing import narrow
 
 
 def _check_count(k: Dim, length: Dim, least: int, what: str) -> None:
@@ -74,7 +73,11 @@ def kthvalue(
         return topk(x, k, axis)
     axis = as_axis(axis, x.ndim)
     _check_count(k, x.shape[axis], 1, "kthvalue")
-    index = narrow(_top_indices(x, k, axis, largest=False), axis, k - 1, 1)
+    # The largest of the k smallest, which need not be sorted for it.
+    operands = _comparable(x), sizes_tensor([k])
+    smallest, places = constant_op("TopK", *operands, outputs=2, axis=axis, largest=0, sorted=0)
+    index = P.TakeAlong(places, _top_indices(smallest, 1, axis, largest=True), axis=axis)
+    index = assume_shape(index, P.replace_axes(x.shape, [axis], [1]))
     values = P.TakeAlong(x, index, axis=axis)
     return (values, index) if keepdims else (squeeze(values, axis), squeeze(index, axis))
 

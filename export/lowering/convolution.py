@@ -82,9 +82,10 @@ def _conv_input_by_patches(x_shape: Shape, y: Tensor, w: Tensor, window: Window)
 def _mirrored(w: Tensor, groups: int) -> Tensor:
     """The kernel turned round, with the input and output channels of each group exchanged."""
     outputs, inputs, *taps = w.shape
-    flat = ops.reshape(w, [groups, outputs // groups, inputs, product(taps)])
-    turned = ops.flip(ops.swapaxes(flat, 1, 2), -1)
-    return ops.reshape(turned, [groups * inputs, outputs // groups, *taps])
+    flat = ops.reshape(w, [groups, outputs // groups, inputs * product(taps)])
+    # Flipping the last axis is slow, which counts where the kernel is fed, as in training.
+    by_tap = ops.reshape(flat.mT, [groups * inputs, product(taps), outputs // groups])
+    return ops.reshape(ops.flip(by_tap, 1).mT, [groups * inputs, outputs // groups, *taps])
 
 
 @lowering(P.ConvInput)

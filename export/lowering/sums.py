@@ -43,6 +43,13 @@ def _sum_in_two_stages(x: Tensor) -> Tensor:
     return _sum_axis(ops.reshape(partial, [outer, lanes, inner]), 1)
 
 
+def _sum_images(x: Tensor, first: int) -> Tensor:
+    """The sum over axis 0 and each axis from `first` on, all of which are taken to be short."""
+    while x.ndim > first:
+        x = kernel("ReduceSum", x, sizes_tensor([x.ndim - 1]), shape=x.shape[:-1], keepdims=0)
+    return _sum_axis(x, 0)
+
+
 @lowering(P.ReduceSum)
 def _sum(y: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor | None:
     if x.dtype not in (FLOAT32, FLOAT64) or not in_derivative() or is_small(x) or not is_for_cpu():
@@ -52,9 +59,10 @@ def _sum(y: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor | None:
     while first and (first - 1 in summed or x.shape[first - 1] == 1):
         first -= 1
     if summed[0] < first:
+        if summed[-2] >= first and stop == x.ndim and summed[0] == 0 < first <= summed[1]:
+            return ops.reshape(_sum_images(x, first), y.shape)
         # Axis by axis from the inside. The rows of an image are short; a lone axis may be long.
-        is_image = summed[-2] >= first
-        lengthy = not is_image and x.dtype == FLOAT32 and not _is_short(x.shape[stop - 1])
+        lengthy = summed[-2] < first and x.dtype == FLOAT32 and not _is_short(x.shape[stop - 1])
         shape = [product(x.shape[: stop - 1]), x.shape[stop - 1], product(x.shape[stop:])]
         partial = _sum_in_two_stages(ops.reshape(x, shape)) if lengthy else _sum_axis(x, stop - 1)
         partial = ops.reshape(partial, P.replace_axes(x.shape, [stop - 1], [1]))

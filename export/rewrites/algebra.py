@@ -103,6 +103,12 @@ def _neg(y: Tensor, x: Tensor) -> Tensor | None:
     return x.node.inputs[0] if x.node.op is P.Neg else _rescaled(x, -1)
 
 
+@simplification(P.ReduceSum)
+def _negate_after_sum(y: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor | None:
+    is_negated = x.node.op is P.Neg and in_derivative()
+    return -P.ReduceSum(x.node.inputs[0], axes=axes) if is_negated else None
+
+
 @simplification(P.Pow)
 def _whole_power(y: Tensor, x: Tensor, e: Tensor) -> Tensor | None:
     # Pow is twenty times as slow as Mul, and ONNX Runtime's LayerNorm fusion ignores its exponent.

@@ -4,6 +4,7 @@ from ...builder import ops
 from ...builder import primitives as P
 from ...builder.sizes import Shape, product
 from ...builder.tensor import Tensor
+from ..kernel import kernels
 from ..rewriter import current
 from .tables import tuning
 
@@ -14,11 +15,12 @@ def _flat_index(index: Tensor, shape: Shape) -> Tensor:
         return ops.flat_index(index, shape)
     # Looking an offset up wraps a negative index, and fails on one that is out of range.
     rows = ops.reshape(index, [product(index.shape[:-1]), depth])
-    columns = ops.transpose(rows)
+    parts = [(rows.dtype, [rows.shape[0], 1])] * depth
+    columns = kernels("Split", [rows], parts, axis=1, num_outputs=depth)
     flat = None
-    for axis in range(depth):
+    for axis, column in enumerate(columns):
         offsets = ops.iota(shape[axis]) * product(shape[axis + 1 : depth])
-        part = ops.take(offsets, ops.take(columns, axis, 0), 0)
+        part = ops.take(offsets, ops.flatten(column), 0)
         flat = part if flat is None else flat + part
     assert flat is not None
     return ops.reshape(flat, index.shape[:-1])

@@ -4,6 +4,8 @@ A derivative is a long chain of slopes applied to one tangent. Where the tangent
 slopes are broadcast, most of that chain can be done at the smaller size.
 """
 
+import functools
+import itertools
 from collections.abc import Iterator
 
 from ...builder import ops
@@ -12,7 +14,9 @@ from ...builder.dtypes import FLOAT32, FLOAT64
 from ...builder.ranges import range_of
 from ...builder.tensor import Tensor
 from ..rewriter import current
-from .tables import in_derivative, spread, tuning
+from .tables import in_derivative, spread, tuning, uniform
+
+_DEEPEST_PRODUCT = 4
 
 
 def _applies(y: Tensor) -> bool:
@@ -64,6 +68,40 @@ def _common_factor(y: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
             if same is common and spread(factor) < spread(y) and _is_tame(factor):
                 one = ops.constant(1, y.dtype)
                 return common * (y.node.op(one, factor) if is_first else y.node.op(factor, one))
+    return None
+
+
+def _all_factors(x: Tensor, depth: int = _DEEPEST_PRODUCT) -> tuple[float, list[Tensor]]:
+    """A number and tensors whose product is x. What is needed for itself stays whole."""
+    if x.dims == () and uniform(x) is not None:
+        return float(uniform(x)), []
+    if depth and not current().is_shared(x):
+        if x.node.op is P.Mul:
+            (p, left), (q, right) = (_all_factors(each, depth - 1) for each in x.node.inputs)
+            return p * q, left + right
+        if x.node.op is P.Div and x.node.inputs[1].dims == () and uniform(x.node.inputs[1]):
+            number, factors = _all_factors(x.node.inputs[0], depth - 1)
+            return number / float(uniform(x.node.inputs[1])), factors
+    return 1, [x]
+
+
+def _product(number: float, factors: list[Tensor]) -> Tensor:
+    smallest, *others = sorted(factors, key=lambda factor: len(spread(factor)))
+    return functools.reduce(P.Mul, others, smallest * number)
+
+
+@tuning(P.Add, P.Sub)
+def _deep_common_factor(y: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
+    """A tangent that has taken two ways, as through x * f(x), meets the sum of their slopes."""
+    if a.node.op not in (P.Mul, P.Div) or b.node.op not in (P.Mul, P.Div) or not _applies(y):
+        return None
+    (p, left), (q, right) = _all_factors(a), _all_factors(b)
+    if min(len(left), len(right)) < 2 or not all(1e-6 < abs(number) < 1e6 for number in (p, q)):
+        return None
+    for (i, common), (j, same) in itertools.product(enumerate(left), enumerate(right)):
+        first, second = left[:i] + left[i + 1 :], right[:j] + right[j + 1 :]
+        if same is common and spread(common) == spread(y) and _is_tame(*first, *second):
+            return common * y.node.op(_product(p, first), _product(q, second))
     return None
 
 
