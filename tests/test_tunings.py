@@ -96,6 +96,15 @@ def test_a_classifier_needs_no_where_for_its_relus(training, monkeypatch, provid
         assert_close(result, reference, 1e-4)
 
 
+def test_a_laplacian_takes_its_constant_into_the_sum(monkeypatch):
+    x = og.Graph().input("x", "float32", ["n", 6])
+    laplacian = og.laplacian(og.tanh(og.tanh(x @ W) @ W) @ V, x, batched=True)
+    tuned, plain = export([laplacian]), plain_form([laplacian], monkeypatch)
+    assert sum("onnxgrad.const/2.0" in node.input for node in tuned.graph.node) == 1
+    feeds = {"x": normal(50, 6)}
+    assert_close(run_model(tuned, feeds)[0], run_model(plain, feeds)[0], 1e-5)
+
+
 def test_batched_slopes_merge_before_they_meet_the_batch(monkeypatch):
     x = og.Graph().input("x", "float32", ["n", 6])
     distance = og.sum(x * x, 1, keepdims=True)

@@ -7,7 +7,9 @@ from ...builder.sizes import Dim, product
 from ...builder.tensor import Tensor
 from ...builder.values import sizes_tensor
 from ..kernel import kernel
-from ..rewrites.tables import in_derivative, is_for_cpu, is_small
+from ..rewriter import current
+from ..rewrites.scales import factorings
+from ..rewrites.tables import in_derivative, is_for_cpu, is_small, operands_of, uniform
 from .table import lowering
 
 # The runtime adds in sequence, and a float32 sum of a million equal terms is 0.1% to 1% off.
@@ -73,4 +75,23 @@ def _sum(y: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor | None:
         return ops.reshape(_sum_in_two_stages(ops.reshape(x, [outer, terms, inner])), y.shape)
     if outer == 1 != inner:
         return ops.reshape(_sum_rows(ops.reshape(x, [terms, inner])), y.shape)
+    return None
+
+
+@lowering(P.Mul)
+def _scale_within_sum(y: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
+    """Where a sum is a product with a row of ones, that row can take up a constant factor."""
+    for total, scaled in ((a, b), (b, a)) if in_derivative() else ():
+        row_and_terms = operands_of(P.MatMul, (operands_of(P.Reshape, total) or [total])[0])
+        if not row_and_terms or uniform(row_and_terms[0]) != 1 or current().is_shared(total):
+            continue
+        row, terms = row_and_terms
+        for rest, factor in factorings(scaled):
+            if (
+                factor.dims == ()
+                and (number := uniform(factor)) is not None
+                and 1 < abs(number) < 9
+            ):
+                weighted = P.MatMul(ops.full(row.shape, number, row.dtype), terms)
+                return rest * ops.reshape(weighted, total.shape)
     return None

@@ -6,7 +6,7 @@ from ...builder import ops
 from ...builder import primitives as P
 from ...builder.tensor import Tensor
 from ...builder.values import elements
-from .tables import operands_of, simplification
+from .tables import operands_of, simplification, uniform
 
 
 @simplification(P.Reshape)
@@ -79,3 +79,11 @@ def _concat(y: Tensor, *parts: Tensor, axis: int) -> Tensor | None:
 @simplification(P.ReduceSum, P.ReduceProd, P.ReduceMax, P.ReduceMin)
 def _reduce_nothing(y: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor | None:
     return x if x.dims == y.dims else None
+
+
+@simplification(P.Take)
+def _take_the_only_slice(
+    y: Tensor, x: Tensor, index: Tensor, axis: int, **attrs: Any
+) -> Tensor | None:
+    is_only = x.shape[axis] == 1 and index.size == 1 and uniform(index) in (0, -1)
+    return ops.reshape(x, y.shape) if is_only else None
