@@ -66,15 +66,15 @@ def scaling(lengths):
 def minilm():
     import onnxruntime
 
-    def file_to_file(out):
+    def file_to_file():
         g = og.load(path)
         y = g["last_hidden_state"]
-        og.save({y.name: y, "gradient": og.grad(y, g[EMBEDDINGS])}, out)
+        with tempfile.TemporaryDirectory() as folder:
+            og.save({y.name: y, "gradient": og.grad(y, g[EMBEDDINGS])}, Path(folder, "out.onnx"))
 
     path = minilm_path()
-    with tempfile.TemporaryDirectory() as folder:
-        ours = seconds(lambda: file_to_file(Path(folder, "gradient.onnx")), 5)
-    loading = seconds(lambda: onnxruntime.InferenceSession(path), 5)
+    turns = [(file_to_file, lambda: onnxruntime.InferenceSession(path))] * 7
+    ours, loading = np.median([[seconds(each, 1) for each in turn] for turn in turns], axis=0)
     print(f"\nMiniLM, file to gradient file: {ours:.2f} s, {ours / loading:.1f} times the", end=" ")
     print(f"{loading:.2f} s that ONNX Runtime takes to load it")
 

@@ -111,6 +111,8 @@ class Size:
         return -self + other
 
     def __mul__(self, other: Dim) -> Dim:
+        if type(other) is int and other:
+            return self if other == 1 else Size(tuple((m, n * other) for m, n in self.terms))
         if not _is_dim(other):
             return cast(Dim, self._foreign(other))
         return _collect(
@@ -288,10 +290,14 @@ def differ(a: Dim, b: Dim) -> bool:
 
 
 def product(sizes: Iterable[Dim]) -> Dim:
-    result: Dim = 1
+    number: Dim = 1
+    symbolic: Dim = 1
     for size in sizes:
-        result = result * size
-    return result
+        if isinstance(size, Size):
+            symbolic = size * symbolic
+        else:
+            number *= size
+    return symbolic * number
 
 
 def _exact_quotient(a: Dim, b: Dim) -> Dim | None:
@@ -393,7 +399,10 @@ def _broadcast_operands(size: Dim) -> tuple[Dim, ...]:
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
-    rank = max(map(len, shapes))
+    longest = max(shapes, key=len)
+    rank = len(longest)
+    if all(shape == longest[rank - len(shape) :] for shape in shapes):
+        return longest
     result: Shape = (1,) * rank
     try:
         for shape in shapes:

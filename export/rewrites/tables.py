@@ -1,9 +1,11 @@
 """The tables of rewrites, and the questions that rules ask about their operands."""
 
+import math
 from typing import Any
 
 from ...builder import primitives as P
 from ...builder.node import Primitive, Tensors, scope
+from ...builder.sizes import is_static
 from ...builder.tensor import Tensor
 from ..rewriter import Rules, current
 
@@ -40,7 +42,9 @@ def spread(*tensors: Tensor) -> frozenset[int]:
 
 def is_small(tensor: Tensor) -> bool:
     """Whether the cost of a node outweighs that of its elements."""
-    return not tensor.has_rank or (isinstance(tensor.size, int) and tensor.size < 512)
+    if not tensor.has_rank:
+        return True
+    return is_static(tensor.shape) and math.prod(map(int, tensor.shape)) < 512
 
 
 def is_for_cpu() -> bool:
