@@ -148,7 +148,8 @@ def _of_integers(tensor: Tensor) -> Range:
 def _evaluate(node: Node, output: Tensor) -> Range:
     if not is_float(output.dtype):
         return _of_integers(output) if output.dtype.kind in "iub" else ANY
-    op, operands = node.op, [operand.range for operand in carriers(node)]
+    op = node.op
+    operands: list[Range] = [operand.range for operand in carriers(node)]
     if op is P.Fused:
         return next(r for t, r in zip(node.outputs, operands, strict=True) if t is output)
     operator = node.attrs["form"].op_type if "form" in node.attrs else None

@@ -58,8 +58,8 @@ def page() -> str:
         "What each ONNX operator does under differentiation. Files of opset 7 and later are read; "
         "the deprecated Scatter and Upsample count as ScatterElements and Resize. "
         "`onnxgrad inspect MODEL` lists the nodes that block one model, and "
-        "[conventions.md](conventions.md) gives the values at kinks. This page is written by "
-        "`python docs/generate_operators.py`.",
+        "[Conventions](conventions.md) and [Notes on operators](operator-notes.md) give the "
+        "values at kinks and the limits. `make operators` writes this page.",
         "\n".join(
             ["| Kind | Meaning |", "|---|---|", *(f"| {k} | {v} |" for k, v in KINDS.items())]
         ),

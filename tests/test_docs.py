@@ -14,6 +14,7 @@ from support.running import DATA
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TEXT = " ".join(page.read_text() for page in PAGES)
 
 
 def snippets(page):
@@ -49,5 +50,12 @@ def test_links_lead_somewhere(page):
 
 
 def test_every_public_name_is_documented():
-    words = set(re.findall(r"\w+", " ".join(page.read_text() for page in PAGES)))
+    words = set(re.findall(r"\w+", TEXT))
     assert {name.rpartition(".")[2] for name in public_objects()} - words == set()
+
+
+def test_every_make_target_that_is_named_exists():
+    named = set(re.findall(r"\bmake (?:test[\w-]*|demo|lint|sweep|bench|operators)", TEXT))
+    assert len(named) > 10
+    for command in named:
+        subprocess.run([*command.split(), "--dry-run"], cwd=ROOT, check=True, capture_output=True)

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -166,6 +166,12 @@ class _State:
         self.next[name] = (old if decay == 1 else old * decay) + term
         return self.next[name]
 
+    def list_sums_in_order_of(self, weights: Iterable[str]) -> None:
+        position = {name: i for i, name in enumerate(weights)}
+        sums = [name for name in self.inputs if name.startswith(OPTIMIZER)]
+        for name in sorted(sums, key=lambda name: position.get(name.split("/", 2)[-1], -1)):
+            self.inputs[name] = self.inputs.pop(name)
+
 
 def _check_names(graph: Graph, reserved: list[str], extra: Mapping[str, Tensor]) -> None:
     for name in reserved:
@@ -248,7 +254,7 @@ def save_step(
         gradients = dict(zip(weights, grad(results["loss"], list(weights.values())), strict=True))
         # ONNX Runtime works from the last node. With the updates in the order of the layers, it
         # frees each layer's values as the backward pass leaves it.
-        weights = dict(sorted(weights.items(), key=lambda item: -gradients[item[0]].node.serial))
+        by_layer = sorted(weights, key=lambda name: -gradients[name].node.serial)
 
         rate = _input(graph, RATE, FLOAT32, ())
         widest = FLOAT64 if any(w.dtype == FLOAT64 for w in weights.values()) else FLOAT32
@@ -257,8 +263,12 @@ def save_step(
                 gradients, results["gradient_norm"] = clip_by_norm(gradients, clip_norm, widest)
             state.accumulate(STEP_COUNT.removeprefix(OPTIMIZER), 1, ops.constant(1, INT64))
             state.next |= optimizer._update(
-                weights, gradients, ops.astype(rate, widest), state.accumulate
+                {name: weights[name] for name in by_layer},
+                gradients,
+                ops.astype(rate, widest),
+                state.accumulate,
             )
+            state.list_sums_in_order_of(weights)
             for name, new in statistics.items():
                 state.next[name] = ops.astype(env.get(new, new), state.inputs[name].dtype)
 

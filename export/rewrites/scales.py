@@ -17,6 +17,7 @@ from ..rewriter import current
 from .tables import in_derivative, spread, tuning, uniform
 
 _DEEPEST_PRODUCT = 4
+_MODERATE = 100
 
 
 def _applies(y: Tensor) -> bool:
@@ -85,6 +86,12 @@ def _all_factors(x: Tensor, depth: int = _DEEPEST_PRODUCT) -> tuple[float, list[
     return 1, [x]
 
 
+def _fits(factors: list[Tensor]) -> bool:
+    """Whether their product cannot overflow, as x * x would where x * exp(-x) * x does not."""
+    unbounded = [r for r in map(range_of, factors) if max(-r.low, r.high) > _MODERATE]
+    return _is_tame(*factors) and len(unbounded) < 2
+
+
 def _product(number: float, factors: list[Tensor]) -> Tensor:
     smallest, *others = sorted(factors, key=lambda factor: len(spread(factor)))
     return functools.reduce(P.Mul, others, smallest * number)
@@ -96,11 +103,13 @@ def _deep_common_factor(y: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
     if a.node.op not in (P.Mul, P.Div) or b.node.op not in (P.Mul, P.Div) or not _applies(y):
         return None
     (p, left), (q, right) = _all_factors(a), _all_factors(b)
-    if min(len(left), len(right)) < 2 or not all(1e-6 < abs(number) < 1e6 for number in (p, q)):
+    if min(len(left), len(right)) < 2 or not all(
+        1 / _MODERATE < abs(n) < _MODERATE for n in (p, q)
+    ):
         return None
     for (i, common), (j, same) in itertools.product(enumerate(left), enumerate(right)):
         first, second = left[:i] + left[i + 1 :], right[:j] + right[j + 1 :]
-        if same is common and spread(common) == spread(y) and _is_tame(*first, *second):
+        if same is common and spread(common) == spread(y) and all(map(_fits, (first, second))):
             return common * y.node.op(_product(p, first), _product(q, second))
     return None
 
