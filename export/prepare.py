@@ -1,5 +1,6 @@
 """The passes that turn the user's Tensors into primitives that each have an ONNX form."""
 
+from collections import ChainMap
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -55,6 +56,8 @@ class _Simplifier(Rewriter):
         self.inputs: dict[Tensor, Tensor] = {}
         self._stand_ins: dict[Tensor, Tensor] = {}
         self._opened: set[Origin] = set()
+        # The replacements in all enclosing bodies: a size may come from what no body captures.
+        self._in_scope = ChainMap(self.env)
         self._own_sizes: dict[Dim, Dim] = {}
         # Sizes that were computed before a cut, and are now read off the tensor that is fed.
         self._fed_sizes: dict[Dim, Dim] = {}
@@ -96,14 +99,18 @@ class _Simplifier(Rewriter):
         return found
 
     def replay_body(self, body: P.Body, env: dict[Tensor, Tensor]) -> None:
-        self.run(ancestors(body.results, body, self.follow), env)
+        outer, self._in_scope = self._in_scope, self._in_scope.new_child(env)
+        try:
+            self.run(ancestors(body.results, body, self.follow), env)
+        finally:
+            self._in_scope = outer
 
     def visit(self, node: Node, env: dict[Tensor, Tensor]) -> Tensors:
         op = node.op
         if op is P.Fused:
             outputs = self._settle(node, env)
         elif op is P.Sizes and self._fed_sizes:
-            outputs = (sizes_tensor(self._moved(node.attrs["sizes"], env), node.attrs["scalar"]),)
+            outputs = (sizes_tensor(self._moved(node.attrs["sizes"]), node.attrs["scalar"]),)
         elif op is P.Input:
             return (self.stand_in(node.outputs[0]),)
         else:
@@ -113,28 +120,28 @@ class _Simplifier(Rewriter):
         pairs = zip(node.outputs, outputs, strict=True)
         return tuple(self.stand_in(old) if old in self.cuts else new for old, new in pairs)
 
-    def _moved(self, shape: sizes.Shape, env: dict[Tensor, Tensor]) -> sizes.Shape:
+    def _moved(self, shape: sizes.Shape) -> sizes.Shape:
         if self._fed_sizes:
             shape = tuple(self._fed_sizes.get(size, size) for size in shape)
             shape = sizes.substitute(shape, self._fed_atoms)
-        return moved_sizes(shape, env)
+        return moved_sizes(shape, self._in_scope)
 
     def _settle(self, node: Node, env: dict[Tensor, Tensor]) -> Tensors:
         inputs, results = P.fused_parts(node)
         if not self._is_kept(node):
             return tuple(env.get(result, result) for result in results)
         shapes = [
-            sizes_tensor(self._moved(t.shape, env)) if t.has_rank else self._unknown_shape(t, env)
+            sizes_tensor(self._moved(t.shape)) if t.has_rank else self._unknown_shape(t)
             for t in results
         ]
         attrs = {"form": node.attrs["form"], "dtypes": tuple(result.dtype for result in results)}
         return Kernel.bind([*(env.get(each, each) for each in inputs), *shapes], attrs)
 
-    def _unknown_shape(self, result: Tensor, env: dict[Tensor, Tensor]) -> Tensor:
+    def _unknown_shape(self, result: Tensor) -> Tensor:
         assert isinstance(result.dims, UnknownShape)
         source = result.dims.tensor
-        if source in env or source.dtype.kind != "V":
-            return dims_tensor(env.get(source, source).dims)
+        if source in self._in_scope or source.dtype.kind != "V":
+            return dims_tensor(self._in_scope.get(source, source).dims)
         return dims_tensor(P.placeholder(source, dims=result.dims.declared).dims)
 
     def stand_in(self, tensor: Tensor) -> Tensor:

@@ -1,7 +1,10 @@
 """onnx's node tests, each order against finite differences, exported and loaded again."""
 
+import itertools
 import random
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 
 import pytest
 
@@ -15,10 +18,12 @@ SINGULAR = {"test_reduce_l2_empty_set_expanded"}
 by_mode = pytest.mark.parametrize("mode", sweep.MODES, ids=lambda mode: mode.name)
 
 
-def outcomes(cases, mode):
-    prepared = ((case.name, sweep.prepare(case)) for case in cases)
-    found = {name: sweep.outcome(*ready, mode) for name, ready in prepared if ready}
-    return {name: each for name, each in found.items() if each[0] != "does not run"}
+def outcomes(cases, mode, mapped=map):
+    """Yields the name, and the verdict with its reason, of each case that counts."""
+    results = mapped(sweep.case_outcome, cases, itertools.repeat(mode))
+    for case, result in zip(cases, results, strict=True):
+        if result[0] != "does not run":
+            yield case.name, result
 
 
 def quick_cases():
@@ -31,9 +36,14 @@ def quick_cases():
 
 @by_mode
 def test_a_sample(mode):
-    found = outcomes(random.Random(mode.name).sample(quick_cases(), 24), mode)
+    found = dict(outcomes(random.Random(mode.name).sample(quick_cases(), 24), mode))
     assert len(found) >= 12
     assert {name: each for name, each in found.items() if each[0] != "right"} == {}
+
+
+def test_a_loop_whose_sizes_come_from_a_value_that_it_does_not_read():
+    case = next(case for case in sweep.collect(["gru"]) if case.name == "test_gru_reverse")
+    assert sweep.case_outcome(case, sweep.MODES[0]) == ("right", "")
 
 
 def test_a_rule_that_is_one_percent_off_is_caught(monkeypatch):
@@ -46,13 +56,14 @@ def test_a_rule_that_is_one_percent_off_is_caught(monkeypatch):
 @pytest.mark.sweep
 @by_mode
 def test_all(mode, capsys):
-    found = outcomes(sweep.collect(), mode)
-    counts = Counter(verdict for verdict, _ in found.values())
-    with capsys.disabled():
-        print(f"\n{mode.name}, order {mode.order}: {len(found)} cases, {dict(counts)}")
-        for name, (verdict, reason) in found.items():
+    found = {}
+    with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool, capsys.disabled():
+        for name, (verdict, reason) in outcomes(sweep.collect(), mode, pool.map):
+            found[name] = verdict, reason
             if verdict != "right":
-                print(f"  {verdict}: {name}: {' '.join(reason.split())[:300]}")
+                print(f"  {verdict}: {name}: {' '.join(reason.split())[:300]}", flush=True)
+        counts = Counter(verdict for verdict, _ in found.values())
+        print(f"{mode.name}, order {mode.order}: {len(found)} cases, {dict(counts)}")
     by_verdict = {v: {name for name in found if found[name][0] == v} for v in counts}
     assert by_verdict.keys() <= {"right", "refused", "not finite"}
     assert by_verdict.get("not finite", set()) <= SINGULAR

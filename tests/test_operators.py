@@ -360,7 +360,9 @@ def test_bfloat16_follows_float32(case, dtype, dynamic, provider):
         y = case.op(*(x.astype(inside) if x.dtype == "float32" else x for x in inputs))
         assert y.dtype == inside
         y = y.astype("float32")
-        results.append([y, og.concatenate([dx.flatten() for dx in og.grad(og.sin(y / 8 + 1), xs)])])
+        # A smooth function of y would nearly cancel in a normalisation, leaving y's rounding.
+        seed = og.sin(og.arange(y.size, dtype="float32") + 1).reshape(y.shape)
+        results.append([y, og.concatenate([dx.flatten() for dx in og.grad(y, xs, seed)])])
     actual = run(results[0] + results[1], feeds, provider)
     assert_close(actual[0], actual[2], 2e-2)
     assert_close(actual[1], actual[3], 4e-2)

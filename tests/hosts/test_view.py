@@ -7,18 +7,9 @@ import pytest
 
 import onnxgrad as og
 from support.files import cli, dense_model, parse, save_external, viewing
+from support.hosts import CHROMIUM_FLAGS
 
 pytestmark = pytest.mark.hosts
-
-FLAGS = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-]
 
 
 @pytest.fixture
@@ -28,7 +19,7 @@ def page(tmp_path):
     chromium = shutil.which("chromium") or shutil.which("chromium-browser")
     assert chromium, "this test needs chromium on the PATH"
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=FLAGS)
+        browser = playwright.chromium.launch(executable_path=chromium, args=CHROMIUM_FLAGS)
         page = browser.new_page(viewport={"width": 1100, "height": 800}, device_scale_factor=1.5)
         requests = []
         page.on("request", lambda request: requests.append(request.url))

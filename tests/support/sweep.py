@@ -25,7 +25,7 @@ MODES = [Mode("symbolic", True, 3, 0.98), Mode("as_written", False, 2, 0.95)]
 RANDOM = {"Dropout", "Bernoulli", "RandomUniformLike", "RandomNormalLike"}
 HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 # A point that is still too near a kink fails by chance, and a wrong rule fails at every point.
-SPREADS = (0.1, 1.0, 0.3)
+SPREADS = (0.1, 1.0, 0.3, 0.2)
 
 
 def collect(modules=None):
@@ -144,6 +144,11 @@ def _off_kinks(model, feeds, wrt, rng, spread):
     return feeds
 
 
+def _at_most_one(x):
+    wide = np.float64(x)
+    return np.asarray(wide / np.abs(wide[np.isfinite(wide)]).max(initial=1), x.dtype)
+
+
 def _in_float32(model):
     """The model with float32 in place of every 16-bit float; None if it has none."""
     twin = onnx.ModelProto()
@@ -187,6 +192,9 @@ def outcome(model, feeds, mode):
         if _shapes(model, feeds) is None:
             return "does not run", ""
     for attempt, spread in enumerate(SPREADS):
+        if attempt == len(SPREADS) - 1:
+            # Where a softmax or a tanh saturates, float32 differences show only rounding.
+            feeds = {**feeds, **{name: _at_most_one(feeds[name]) for name in wrt}}
         try:
             point = _off_kinks(model, feeds, wrt, np.random.default_rng([attempt, 1]), spread)
             _check(model, point, wrt, mode.order, attempt)
@@ -199,3 +207,8 @@ def outcome(model, feeds, mode):
         else:
             return "right", ""
     return "not finite" if "off by inf" in reason else "wrong", reason
+
+
+def case_outcome(case, mode):
+    ready = prepare(case)
+    return outcome(*ready, mode) if ready else ("does not run", "")
