@@ -71,7 +71,12 @@ def page() -> str:
         ]
         if domain in OPEN_DOMAINS:
             blocks.append("Other operators that ONNX Runtime defines in this domain are refused.")
-    return "\n\n".join(b if b[0] == "|" else textwrap.fill(b, 100) for b in blocks) + "\n"
+    return (
+        "\n\n".join(
+            b if b[0] == "|" else textwrap.fill(b, 100, break_on_hyphens=False) for b in blocks
+        )
+        + "\n"
+    )
 
 
 if __name__ == "__main__":
