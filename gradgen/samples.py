@@ -14,6 +14,7 @@ from ..builder.errors import Error
 from ..builder.node import Node
 from ..builder.sizes import Dim, Shape, product
 from ..builder.tensor import Tensor
+from ..builder.values import elements
 from ..builder.walk import ancestors
 
 _ADVICE = "Leave batched out, for the full matrix over all samples."
@@ -56,6 +57,8 @@ class _Tracker:
         # In the body of a loop over the samples: what depends on this step's sample.
         self.of_one_sample: set[Tensor] = set()
         self.depth = 0
+        # Where the samples lie among other rows: the axis, from the end, and where copies start.
+        self.embedded: dict[Tensor, tuple[int, set[Dim]]] = {}
 
     def place(self, tensor: Tensor) -> _Place | None:
         ahead = self.ahead.get(tensor)
@@ -79,6 +82,7 @@ class _Tracker:
         for node in nodes:
             if not self.of_one_sample.isdisjoint(node.inputs):
                 self.of_one_sample.update(node.outputs)
+            self._follow_embedded(node)
             tracked = [t for t in node.inputs if t in self.ahead]
             if not tracked or node.op is P.Sizes:
                 continue
@@ -90,6 +94,36 @@ class _Tracker:
                 self._loop(P.LoopParts(node))
             else:
                 self._operator(node)
+
+    def _embed(self, node: Node, position: int, axis: int) -> None:
+        y = node.outputs[0]
+        if node.op is P.Concat:
+            start = sum(part.shape[axis] for part in node.inputs[:position])
+        elif node.attrs["steps"][at := node.attrs["axes"].index(axis)] == 1:
+            start = elements(node.inputs[1])[at]
+        else:
+            return
+        self.embedded.setdefault(y, (axis - y.ndim, set()))[1].add(start)
+
+    def _follow_embedded(self, node: Node) -> None:
+        """Padding the samples and cutting as many rows out again may shift them."""
+        found = [self.embedded[t] for t in node.inputs if t in self.embedded]
+        y = node.outputs[0]
+        if not found or not y.has_rank or any(each != found[0] for each in found):
+            return
+        if node.op.elementwise or node.op is P.Assume:
+            self.embedded[y] = found[0]
+        elif node.op is P.Slice and node.inputs[0] in self.embedded:
+            axis, starts = y.ndim + found[0][0], found[0][1]
+            cuts = dict(zip(node.attrs["axes"], elements(node.inputs[1]), strict=True))
+            if axis not in cuts:
+                self.embedded[y] = found[0]
+            elif y.shape[axis] == self.count:
+                shifts = [cuts[axis] - start for start in starts]
+                # A cut that misses a copy altogether takes nothing from it.
+                near = [n for n in shifts if isinstance(n, int) and n != 0]
+                if any(not sizes.at_least(abs(n), self.count) for n in near):
+                    self.refuse(node, "shifts them")
 
     def _operator(self, node: Node) -> None:
         y = node.outputs[0]
@@ -120,11 +154,17 @@ class _Tracker:
                 return 0
             if position == 0 and attrs["window"].groups == 1 and axis == 1:
                 self.refuse(node, "sums over them")
+            if position == 0 and axis > 1 and place.is_pure:
+                if sizes.differ(node.inputs[1].shape[axis], 1):
+                    self.refuse(node, "slides a window over them")
+                return axis if y.shape[axis] == self.count else None
             return None
         if op in (P.GatherND, P.GatherNDAdd):
             return self._after_nd(node, place)
         touched = attrs.get("axes", (attrs.get("axis"),))
         if axis in touched:
+            if place.is_pure and op in (P.Concat, P.Pad):
+                self._embed(node, position, axis)
             return self._after_own_axis(node, place)
         if op in (P.Take, P.TakeAdd) and axis > attrs["axis"]:
             shifted = axis + y.ndim - x.ndim

@@ -134,6 +134,9 @@ MIXING = {
     "scan": recurrence,
     "branch": lambda x: og.cond(x.sum() > 0, lambda: x, lambda: x * x.sum()),
     "scalar": lambda x: x.sum(),
+    "lag": lambda x: x + og.sin(og.pad(x, [(1, 0), (0, 0)]))[:-1],
+    "lead": lambda x: og.concatenate([x, np.ones((2, 4))])[2:],
+    "window": lambda x: og.op("Conv", x.T[None], np.ones((4, 4, 3)), pads=[1, 1])[0].T,
 }
 
 
@@ -152,6 +155,9 @@ INDEPENDENT = {
     "label": lambda x: og.sin(x)[og.arange(x.shape[0]), og.argmax(x, 1)],
     "map": lambda x: og.scan(lambda _, row: (None, og.softmax(row)), None, x)[1],
     "time": lambda x: recurrence(x.T).T,
+    "padded": lambda x: og.sin(og.pad(x, [(2, 1), (0, 0)]))[2:-1],
+    "doubled": lambda x: og.sin(og.concatenate([x, 2 * x]))[x.shape[0] :],
+    "pointwise": lambda x: og.op("Conv", og.sin(x).T[None], np.ones((2, 4, 1)))[0].T,
 }
 
 
