@@ -1,6 +1,6 @@
 """Apply a graph to many tangents at once. The batch is always axis 0."""
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping
 from itertools import compress
 from typing import Any, TypeAlias, TypeVar
 
@@ -11,7 +11,7 @@ from ..builder.sizes import Dim, product
 from ..builder.tensor import Tensor
 from ..builder.values import elements, sizes_tensor
 from .linearize import active_in_loop, active_nodes, active_outputs
-from .registry import Tangent, Tangents
+from .registry import Tangent, Tangents, where_flagged
 
 # (node, the batched form of each input or None, the batch size) to the batched outputs
 BatchRule: TypeAlias = Callable[[Node, Any, Dim], Tensor | Tangents | None]
@@ -179,11 +179,6 @@ def _given(node: Node, inputs: Tangents) -> dict[Tensor, Tensor]:
     return {x: many for x, many in zip(node.inputs, inputs, strict=True) if many is not None}
 
 
-def _spread(flags: Sequence[bool], values: Sequence[Tensor]) -> list[Tangent]:
-    remaining = iter(values)
-    return [next(remaining) if flag else None for flag in flags]
-
-
 @batch_rule(P.If)
 def _if(node: Node, inputs: Tangents, count: Dim) -> Tangents:
     given = _given(node, inputs)
@@ -194,7 +189,7 @@ def _if(node: Node, inputs: Tangents, count: Dim) -> Tangents:
         return batch(list(compress(body.inline(()), flags)), given, count, set(body.captures))
 
     then, otherwise = node.attrs["branches"]
-    return _spread(
+    return where_flagged(
         flags, P.branch(node.inputs[0], lambda: batched(then), lambda: batched(otherwise))
     )
 
@@ -223,4 +218,4 @@ def _loop(node: Node, inputs: Tangents, count: Dim) -> Tangents | None:
     new = P.LoopParts(P.counted(parts.limit, initial, step)[0].node)
     stacked = [*compress(new.stacked, row_flags), *compress(new.history, state_flags)]
     outputs = [*compress(new.final, state_flags), *(ops.moveaxis(y, 1, 0) for y in stacked)]
-    return _spread([False, *state_flags, *row_flags, *state_flags], outputs)
+    return where_flagged([False, *state_flags, *row_flags, *state_flags], outputs)

@@ -4,7 +4,7 @@ Each derivative is stated once, as a JVP that is linear in its tangents. A tange
 Only linear primitives have a transpose rule.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from ..builder.node import Node, Primitive, Tensors
@@ -102,3 +102,9 @@ def add_tangents(*tangents: Tangent) -> Tangent:
         if tangent is not None:
             total = tangent if total is None else total + tangent
     return total
+
+
+def where_flagged(flags: Iterable[bool], values: Iterable[Tensor]) -> list[Tangent]:
+    """`values` at the positions that are flagged, and None at the others."""
+    remaining = iter(values)
+    return [next(remaining) if flag else None for flag in flags]

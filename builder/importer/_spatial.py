@@ -53,16 +53,6 @@ def half_towards_zero(n: Dim) -> Dim:
     return sizes.maximum(n, 0) // 2 - sizes.maximum(-n, 0) // 2
 
 
-def tap_places(window: P.Window, kernel: Shape, positions: Shape) -> list[Tensor]:
-    """For each axis, the places in the padded image, which broadcast to [*kernel, *positions]."""
-    rank = len(kernel)
-    return [
-        ops.iota(kernel[axis], axis, 2 * rank) * window.dilations[axis]
-        + ops.iota(positions[axis], rank + axis, 2 * rank) * window.strides[axis]
-        for axis in range(rank)
-    ]
-
-
 def reframed(x: Tensor, frames: Mapping[int, tuple[Dim, Dim]]) -> Tensor:
     """Pad with zeros or crop, so that along each axis (start, length) of x is what remains."""
     cuts, pads = {}, {}

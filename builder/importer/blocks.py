@@ -11,7 +11,6 @@ from ._spatial import (
     half_towards_zero,
     per_axis,
     reframed,
-    tap_places,
     window_of,
 )
 from .registry import importer
@@ -68,7 +67,7 @@ def _col2im(
     positions = window.positions(image, block)
     padded = [n + lo + hi for n, lo, hi in zip(image, window.before, window.after, strict=True)]
     index = ops.constant(0)
-    for size, places in zip(padded, tap_places(window, block, positions), strict=True):
+    for size, places in zip(padded, ops.tap_places(window, block, positions), strict=True):
         index = index * size + places
     leading = (x.shape[0], x.shape[1] // product(block))
     sums = ops.take_add(

@@ -27,6 +27,7 @@ from ._spatial import (
     written_as,
 )
 from .convolution import AUTO_PADS
+from .reductions import mean_or_zero
 from .registry import NodeInfo, Unsupported, importer
 
 
@@ -251,8 +252,7 @@ def _max_pool(
 
 @importer("GlobalAveragePool")
 def _global_average_pool(x: Tensor) -> Tensor:
-    sums = ops.sum(ops.widened(x), range(2, x.ndim), keepdims=True)
-    return ops.astype(sums / sizes.maximum(product(x.shape[2:]), 1), x.dtype)
+    return ops.astype(mean_or_zero(ops.widened(x), range(2, x.ndim)), x.dtype)
 
 
 @importer("GlobalLpPool", keep=False)

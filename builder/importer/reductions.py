@@ -17,7 +17,7 @@ def _sum(x: Tensor, axes: Sequence[int]) -> Tensor:
     return ops.sum(x, axes, keepdims=True)
 
 
-def _mean(x: Tensor, axes: Sequence[int]) -> Tensor:
+def mean_or_zero(x: Tensor, axes: Sequence[int]) -> Tensor:
     # Over an empty axis ONNX Runtime gives 0.
     count = sizes.maximum(product(x.shape[axis] for axis in axes), 1)
     return P.Div(_sum(x, axes), ops.as_tensor(count, x.dtype))
@@ -29,7 +29,7 @@ def _in_floats(reduction: _Reduction) -> _Reduction:
 
 _REDUCTIONS: dict[str, _Reduction] = {
     "ReduceSum": _sum,
-    "ReduceMean": _mean,
+    "ReduceMean": mean_or_zero,
     "ReduceProd": lambda x, axes: ops.prod(x, axes, keepdims=True),
     "ReduceMax": lambda x, axes: ops.max(x, axes, keepdims=True),
     "ReduceMin": lambda x, axes: ops.min(x, axes, keepdims=True),

@@ -17,7 +17,7 @@ from ._sampling import (
     taps_around,
     weighted_pixels,
 )
-from ._spatial import Ints, choice, per_axis, per_channel, tap_places, window_of, written_as
+from ._spatial import Ints, choice, per_axis, per_channel, window_of, written_as
 from .convolution import sized_kernel
 from .registry import importer
 
@@ -204,7 +204,7 @@ def _deform_conv(
     planes, points = batch * offset_group, product(kernel + positions)
     offsets = ops.reshape(ops.widened(offset), [planes, product(kernel), rank, product(positions)])
     taps = []
-    for axis, places in enumerate(tap_places(window, kernel, positions)):
+    for axis, places in enumerate(ops.tap_places(window, kernel, positions)):
         regular = ops.astype(places - window.before[axis], wide.dtype)
         regular = ops.reshape(ops.broadcast_to(regular, kernel + positions), [points])
         moved = regular + ops.reshape(ops.take(offsets, axis, 2), [planes, points])

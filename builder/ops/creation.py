@@ -6,7 +6,7 @@ from .. import primitives as P
 from .. import sizes
 from ..dtypes import as_dtype
 from ..errors import ShapeError
-from ..sizes import Dim
+from ..sizes import Dim, Shape
 from ..tensor import Tensor
 from ..values import shape_of, sizes_tensor
 from .operands import Operand, ShapeLike, as_shape, as_size, as_tensor, astype
@@ -74,3 +74,13 @@ def eye(n: Dim, m: Dim | None = None, dtype: DTypeLike = "float32") -> Tensor:
     """An n by m matrix with ones on its diagonal."""
     rows, columns = as_shape([n, n if m is None else m])
     return astype(P.Equal(iota(rows, 0, 2), iota(columns, 1, 2)), dtype)
+
+
+def tap_places(window: P.Window, kernel: Shape, positions: Shape) -> list[Tensor]:
+    """For each axis, the places in the padded image, which broadcast to [*kernel, *positions]."""
+    rank = len(kernel)
+    return [
+        iota(kernel[axis], axis, 2 * rank) * window.dilations[axis]
+        + iota(positions[axis], rank + axis, 2 * rank) * window.strides[axis]
+        for axis in range(rank)
+    ]

@@ -1,5 +1,6 @@
 """Reading and writing elements by index."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -145,13 +146,19 @@ def flat_index(index: Tensor, shape: Shape) -> Tensor:
     depth = int(index.shape[-1])
     if depth == 1:
         return reshape(index, index.shape[:-1])
-    flat = full(index.shape[:-1], 0, INT64)
-    for axis in range(depth):
-        # Looking the offset up wraps a negative index, and fails on one that is out of range,
-        # which arithmetic would quietly move to another row.
-        offsets = iota(shape[axis]) * product(shape[axis + 1 : depth])
-        flat = flat + take(offsets, take(index, axis, -1), 0)
-    return flat
+    columns = [take(index, axis, -1) for axis in range(depth)]
+    return flat_positions(columns, shape) if columns else full(index.shape[:-1], 0, INT64)
+
+
+def flat_positions(columns: Sequence[Tensor], shape: Shape) -> Tensor:
+    """Likewise, from the coordinates along each of the leading axes."""
+    # Looking the offset up wraps a negative index, and fails on one that is out of range,
+    # which arithmetic would quietly move to another row.
+    offsets = (
+        take(iota(shape[axis]) * product(shape[axis + 1 : len(columns)]), column, 0)
+        for axis, column in enumerate(columns)
+    )
+    return functools.reduce(P.Add, offsets)
 
 
 def overwrite_nd(x: Tensor, index: Tensor, updates: Tensor) -> Tensor:

@@ -33,12 +33,10 @@ def _padded_shape(image: Shape, window: Window) -> Shape:
 
 def _patch_index(image: Shape, kernel_shape: Shape, positions: Shape, window: Window) -> Tensor:
     """For each tap and position, the flat offset into the padded image."""
-    padded, rank = _padded_shape(image, window), len(image)
+    padded = _padded_shape(image, window)
     offsets = ops.zeros([], "int64")
-    for axis in range(rank):
-        tap = ops.iota(kernel_shape[axis], axis, 2 * rank) * window.dilations[axis]
-        position = ops.iota(positions[axis], rank + axis, 2 * rank) * window.strides[axis]
-        offsets = offsets + (tap + position) * product(padded[axis + 1 :])
+    for axis, places in enumerate(ops.tap_places(window, kernel_shape, positions)):
+        offsets = offsets + places * product(padded[axis + 1 :])
     return ops.reshape(offsets, [product(kernel_shape), product(positions)])
 
 

@@ -14,10 +14,10 @@ from ..rewriter import current
 from ..rewrites.gathers import along_one_axis
 from ..rewrites.tables import is_for_cpu, uniform
 from .slots import (
-    LEAST_WIDTH,
     add_by_slots,
     add_sparsely,
     hashed_slots,
+    is_wide,
     scatter_add,
     scatter_rows,
     sorted_slots,
@@ -57,15 +57,15 @@ def _take_add(
 ) -> Tensor:
     rows = ops.reshape(updates, P.replace_axes(y.shape, [axis], [index.size]))
     length, count = y.shape[axis], index.size
-    if is_float(y.dtype) and is_for_cpu() and not sizes.at_least(LEAST_WIDTH - 1, _width(y.node)):
-        if _is_sparse(count, length):
-            has_long_rows = not sizes.at_least(LEAST_WIDTH - 1, product(y.shape[axis + 1 :]))
-            if has_long_rows and sizes.at_least(length, _MOST_STATIC_ROWS):
-                return add_sparsely(rows, ops.flatten(index), length, axis)
-        elif not sizes.at_least(_LEAST_UPDATES, count):
-            if ordered or _pays_to_sort(y, index):
-                return add_by_slots(rows, sorted_slots(ops.flatten(index), length, ordered), axis)
-            return add_by_slots(rows, hashed_slots(ops.flatten(index), length), axis)
+    may_gather = is_float(y.dtype) and is_for_cpu() and is_wide(_width(y.node))
+    is_sparse = _is_sparse(count, length)
+    is_large = sizes.at_least(length, _MOST_STATIC_ROWS)
+    if may_gather and is_sparse and is_large and is_wide(product(y.shape[axis + 1 :])):
+        return add_sparsely(rows, ops.flatten(index), length, axis)
+    if may_gather and not is_sparse and not sizes.at_least(_LEAST_UPDATES, count):
+        if ordered or _pays_to_sort(y, index):
+            return add_by_slots(rows, sorted_slots(ops.flatten(index), length, ordered), axis)
+        return add_by_slots(rows, hashed_slots(ops.flatten(index), length), axis)
     return scatter_rows(ops.zeros_like(y), index, rows, axis)
 
 

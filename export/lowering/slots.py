@@ -15,7 +15,12 @@ from ...builder.values import elements, sizes_tensor
 from ..kernel import kernel, kernels
 
 # Gather copies rows of this many elements quickly, and shorter ones slowly.
-LEAST_WIDTH = 8
+_LEAST_WIDTH = 8
+
+
+def is_wide(width: Dim) -> bool:
+    """A dynamic width counts as wide."""
+    return not sizes.at_least(_LEAST_WIDTH - 1, width)
 
 
 def scatter_add(x: Tensor, index: Tensor, updates: Tensor, axis: int) -> Tensor:
@@ -88,7 +93,7 @@ def _with_zero_row(rows: Tensor, axis: int) -> Tensor:
 
 
 def add_by_slots(rows: Tensor, slots: Slots, axis: int) -> Tensor:
-    if axis and sizes.at_least(LEAST_WIDTH - 1, product(rows.shape[axis + 1 :])):
+    if axis and not is_wide(product(rows.shape[axis + 1 :])):
         return ops.moveaxis(add_by_slots(ops.moveaxis(rows, axis, 0), slots, 0), 0, axis)
     gathered = ops.take(_with_zero_row(rows, axis), slots.table, axis)
     shape = gathered.shape[: axis + 1] + gathered.shape[axis + 2 :]

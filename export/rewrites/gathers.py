@@ -13,16 +13,11 @@ def _flat_index(index: Tensor, shape: Shape) -> Tensor:
     depth = int(index.shape[-1])
     if depth < 2:
         return ops.flat_index(index, shape)
-    # Looking an offset up wraps a negative index, and fails on one that is out of range.
+    # Split copies the columns faster than Gather does.
     rows = ops.reshape(index, [product(index.shape[:-1]), depth])
     parts = [(rows.dtype, [rows.shape[0], 1])] * depth
     columns = kernels("Split", [rows], parts, axis=1, num_outputs=depth)
-    flat = None
-    for axis, column in enumerate(columns):
-        offsets = ops.iota(shape[axis]) * product(shape[axis + 1 : depth])
-        part = ops.take(offsets, ops.flatten(column), 0)
-        flat = part if flat is None else flat + part
-    assert flat is not None
+    flat = ops.flat_positions([ops.flatten(column) for column in columns], shape)
     return ops.reshape(flat, index.shape[:-1])
 
 

@@ -26,7 +26,7 @@ from ..linearize import (
     tangent_placeholder,
     zero_tangent,
 )
-from ..registry import TRANSPOSE, Tangent, Tangents, add_tangents, node_jvp_rule
+from ..registry import TRANSPOSE, Tangent, Tangents, add_tangents, node_jvp_rule, where_flagged
 from ..transpose import transpose
 
 
@@ -47,11 +47,6 @@ def _present(keys: Iterable[Tensor], values: Iterable[Tangent]) -> dict[Tensor, 
 
 def _filled(tangents: Tangents, likes: Sequence[Tensor]) -> list[Tensor]:
     return [zero_tangent(x) if dx is None else dx for dx, x in zip(tangents, likes, strict=True)]
-
-
-def _spread(flags: Iterable[bool], values: Iterable[Tensor]) -> list[Tangent]:
-    remaining = iter(values)
-    return [next(remaining) if flag else None for flag in flags]
 
 
 def _recomputed(body: P.Body, args: Sequence[Tensor]) -> tuple[Tensors, set[Tensor]]:
@@ -89,7 +84,7 @@ def _if(node: Node, inputs: Tensors, outputs: Tensors, tangents: Tangents) -> Ta
     results = P.branch(inputs[0], lambda: tangents_of(then), lambda: tangents_of(otherwise))
     if obstacles:
         raise Blocked(obstacles)
-    return _spread(flags, results)
+    return where_flagged(flags, results)
 
 
 def _if_transpose(node: Node, cts: Tangents, linear: Sequence[bool]) -> Tangents:
@@ -101,7 +96,7 @@ def _if_transpose(node: Node, cts: Tangents, linear: Sequence[bool]) -> Tangents
 
     then, otherwise = node.attrs["branches"]
     found = P.branch(node.inputs[0], lambda: cotangents_of(then), lambda: cotangents_of(otherwise))
-    return _spread(linear, found)
+    return where_flagged(linear, found)
 
 
 def _changes_shape(dims: Any) -> bool:
@@ -174,7 +169,7 @@ def _loop(node: Node, inputs: Tensors, outputs: Tensors, tangents: Tangents) -> 
     )
     return [
         None,
-        *_spread(flags, P.counted(ops.as_tensor(parts.steps.shape[0]), initial, step)[1:]),
+        *where_flagged(flags, P.counted(ops.as_tensor(parts.steps.shape[0]), initial, step)[1:]),
     ]
 
 
@@ -184,7 +179,7 @@ def _among_state(
     """The needed states in their positions, between stand-ins that no result will depend on."""
     return [
         P.placeholder(param) if value is None else value
-        for param, value in zip(parts.state, _spread(needed, given), strict=True)
+        for param, value in zip(parts.state, where_flagged(needed, given), strict=True)
     ]
 
 
@@ -240,7 +235,7 @@ def _with_padded_state(
         return [*packed(after), *rows]
 
     final, stacked = ops.counted_loop(trips, step, packed(initial))
-    return [*_spread(needed, unpacked(final)), *_spread(row_flags, stacked)]
+    return [*where_flagged(needed, unpacked(final)), *where_flagged(row_flags, stacked)]
 
 
 def _natural(shape: Tensor) -> Shape:
@@ -289,7 +284,7 @@ def _loop_transpose(node: Node, cts: Tangents, linear: Sequence[bool]) -> Tangen
             return [None if ct is None else ops.take(ct, index, 0) for ct in stacked]
 
         results = [env.get(result, result) for result in body.results[1:]]
-        seeds = [*_spread(reached, compress(carried, reached)), *at_step(ct_stacked)]
+        seeds = [*where_flagged(reached, compress(carried, reached)), *at_step(ct_stacked)]
         wrt = [*state, *summed, *rows]
         found = transpose(results, seeds, wrt, {index, *wrt, *body.captures})
         earlier = [*at_step(ct_history), *carried[count:], *[None] * len(rows)]
@@ -307,7 +302,7 @@ def _loop_transpose(node: Node, cts: Tangents, linear: Sequence[bool]) -> Tangen
         else:
             placed = ops.take_add(rows, positions, source.shape[axis], axis)
         totals[source] = add_tangents(totals.get(source), placed)
-    ct_initial = _spread(reached, compress(final, reached))
+    ct_initial = where_flagged(reached, compress(final, reached))
     return [None, None, *ct_initial, *(totals.get(capture) for capture in parts.captures)]
 
 
