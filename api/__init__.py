@@ -42,9 +42,9 @@ from .builder.errors import (
     UnknownNameError,
     UnknownRankError,
 )
+from .builder.graph import Graph
 from .builder.importer.load import load
 from .builder.importer.single import op
-from .builder.ir.graph import Graph
 from .builder.ir.sizes import Size
 from .builder.ir.tensor import Tensor
 from .builder.substitution import substitute

@@ -10,7 +10,7 @@ from ..builder.errors import DTypeError, Error, ModelError
 from ..builder.files.conventions import PRODUCER
 from ..builder.files.description import describe
 from ..builder.files.storage import Storage
-from ..builder.ir.graph import Graph, weights_by_name
+from ..builder.graph import Graph, weights_by_name
 from ..builder.ir.tensor import Tensor, graph_of, is_borrowable
 from ..builder.ir.walk import ancestors
 from ..builder.substitution import check_replaceable

@@ -9,11 +9,11 @@ from ..builder.dtypes import BFLOAT16, FLOAT64, is_float
 from ..builder.ir import sizes
 from ..builder.ir.interpreter import Env
 from ..builder.ir.node import Node, Tensors
-from ..builder.ir.ranges import ANY
 from ..builder.ir.sizes import Atom, Dim, Leaf, Size
 from ..builder.ir.tensor import Tensor, UnknownShape
 from ..builder.ir.values import SizeMap, dims_tensor, sizes_tensor
 from ..builder.ir.walk import ancestors
+from ..builder.ranges import ANY
 from .overwriting import overwrites, overwriting_in_sight
 from .passes import SIMPLIFICATIONS, TUNINGS
 from .passes.kernel import Kernel

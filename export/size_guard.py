@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ..builder import ops
 from ..builder.dtypes import CONTAINER, INT64, is_float
-from ..builder.ir.graph import Graph
+from ..builder.graph import Graph
 from ..builder.ir.node import Origin, originating
 from ..builder.ir.sizes import Dim, Leaf
 from ..builder.ir.tensor import Tensor

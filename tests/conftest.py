@@ -38,9 +38,10 @@ def pytest_runtest_setup(item):
 def pytest_generate_tests(metafunc):
     if "provider" not in metafunc.fixturenames:
         return
-    problem, chosen = cuda_problem(), metafunc.config.getoption("--provider")
-    cuda = pytest.param("cuda", marks=pytest.mark.skipif(bool(problem), reason=str(problem)))
-    metafunc.parametrize("provider", [chosen] if chosen else ["cpu", cuda], indirect=True)
+    chosen = metafunc.config.getoption("--provider")
+    # Without CUDA its half is not collected: thousands of skips would hide a real one.
+    present = ["cpu"] if cuda_problem() else ["cpu", "cuda"]
+    metafunc.parametrize("provider", [chosen] if chosen else present, indirect=True)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -13,7 +13,7 @@ from ..builder.dtypes import CONTAINER, is_float
 from ..builder.errors import Error
 from ..builder.files.conventions import NOT_SIZE_NAMES
 from ..builder.files.external import FileStorage
-from ..builder.ir.graph import Graph
+from ..builder.graph import Graph
 from ..builder.ir.sizes import Dim
 from ..builder.ir.tensor import Tensor
 from ..export.atomic import writable_path

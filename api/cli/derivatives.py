@@ -13,7 +13,7 @@ from typer import Option
 from ..builder import ops
 from ..builder.errors import Error
 from ..builder.files.in_use import allow_extending
-from ..builder.ir.graph import Graph
+from ..builder.graph import Graph
 from ..builder.ir.tensor import Tensor
 from ..export.atomic import writable_path
 from ..export.model import assemble

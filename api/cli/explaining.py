@@ -9,7 +9,7 @@ from .. import explain as methods
 from ..builder import ops
 from ..builder import primitives as P
 from ..builder.errors import Error
-from ..builder.ir.graph import Graph
+from ..builder.graph import Graph
 from ..builder.ir.tensor import Tensor
 from ..builder.ir.walk import ancestors
 from .derivatives import Prefix, extending

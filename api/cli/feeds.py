@@ -9,7 +9,7 @@ import numpy as np
 from typer import Option
 
 from ..builder.dtypes import is_float
-from ..builder.ir.graph import Graph
+from ..builder.graph import Graph
 from ..runtime.errors import FeedError
 from ..runtime.feeds import Slot
 from .arrays import NOT_FINITE, read_arrays, without_repeats

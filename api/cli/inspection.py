@@ -9,8 +9,8 @@ from typer import Option
 
 from ..builder.errors import Error
 from ..builder.files.reading import declared_model
+from ..builder.graph import Graph
 from ..builder.importer.nodes import outer_names, subgraphs_of
-from ..builder.ir.graph import Graph
 from ..builder.ir.tensor import Tensor
 from ..gradgen.derivatives import grad
 from ..gradgen.transforms.linearize import Blocked

@@ -8,8 +8,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 from ..builder.errors import Error
+from ..builder.graph import Graph
 from ..builder.importer.load import load
-from ..builder.ir.graph import Graph
 from ..builder.limits import MAX_ORDER
 from .terminal import progress
 

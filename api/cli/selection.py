@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from ..builder.dtypes import is_float
 from ..builder.errors import DTypeError, Error, UnknownNameError, suggestion
 from ..builder.files.conventions import CONSTANT_PREFIX
-from ..builder.ir.graph import Graph
+from ..builder.graph import Graph
 from ..builder.ir.tensor import Tensor
 
 Named = Mapping[str, Tensor]

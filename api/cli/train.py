@@ -8,7 +8,7 @@ from typer import Option
 
 from .. import train
 from ..builder.errors import Error
-from ..builder.ir.graph import Graph
+from ..builder.graph import Graph
 from ..builder.ir.tensor import Tensor
 from ..train._files import check_step_path
 from . import options

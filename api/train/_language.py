@@ -5,7 +5,7 @@ import re
 from ..builder import ops
 from ..builder.dtypes import INT64, is_float, is_integer
 from ..builder.errors import Error
-from ..builder.ir.graph import Graph
+from ..builder.graph import Graph
 from ..builder.ir.sizes import Dim
 from ..builder.ir.tensor import Tensor
 from ._losses import IGNORED, shaped

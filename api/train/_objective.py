@@ -5,7 +5,7 @@ from collections.abc import Callable
 from ..builder import ops
 from ..builder.dtypes import INT64, is_float, tangent_dtype
 from ..builder.errors import DTypeError, Error, ShapeError, suggestion
-from ..builder.ir.graph import Graph
+from ..builder.graph import Graph
 from ..builder.ir.sizes import Shape
 from ..builder.ir.tensor import Tensor
 from . import _losses

@@ -13,10 +13,10 @@ from ..builder import primitives as P
 from ..builder.dtypes import HALVES
 from ..builder.ir.interpreter import Env, Interpreter
 from ..builder.ir.node import Node, Origin, Primitive, originating, scope
-from ..builder.ir.ranges import range_of
 from ..builder.ir.tensor import Tensor
 from ..builder.ir.values import shape_of
 from ..builder.ir.walk import ancestors
+from ..builder.ranges import range_of
 
 
 def _maker(tensor: Tensor) -> Node:

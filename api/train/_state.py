@@ -8,7 +8,7 @@ import numpy as np
 from ..builder import ops
 from ..builder import primitives as P
 from ..builder.dtypes import INT64, Array, DType
-from ..builder.ir.graph import Graph
+from ..builder.graph import Graph
 from ..builder.ir.sizes import Dim
 from ..builder.ir.tensor import Tensor
 from ._files import GRADIENT, OPTIMIZER, PENDING

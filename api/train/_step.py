@@ -12,8 +12,8 @@ from ..builder import ops
 from ..builder import primitives as P
 from ..builder.dtypes import FLOAT32, HALVES, is_float
 from ..builder.errors import DTypeError, Error
+from ..builder.graph import Graph, weights_by_name
 from ..builder.importer.load import load
-from ..builder.ir.graph import Graph, weights_by_name
 from ..builder.ir.node import Origin, originating
 from ..builder.ir.tensor import Tensor
 from ..builder.ir.walk import ancestors

@@ -12,8 +12,8 @@ from ..builder.errors import ModelError
 from ..builder.files.reading import read
 from ..builder.files.storage import ArrayStorage, Storage
 from ..builder.files.text import declared_in, serialized
+from ..builder.graph import Graph
 from ..builder.importer.load import load
-from ..builder.ir.graph import Graph
 from ..export.atomic import replacing, writable_path
 from ..export.write import append_external, data_file
 from ._files import Parts, PathLike

@@ -16,7 +16,7 @@ from ..files.description import description_of
 from ..files.reading import Source, read
 from ..files.storage import Storage
 from ..files.structure import inline_functions, settle
-from ..ir.graph import Graph
+from ..graph import Graph
 from ..ir.node import originating
 from ..ir.tensor import UnknownShape
 from ..ir.values import recording_reads, sizes_tensor

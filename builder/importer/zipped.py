@@ -3,7 +3,7 @@
 from onnx import GraphProto
 
 from .. import primitives as P
-from ..ir.graph import Graph
+from ..graph import Graph
 from ..ir.node import originating
 
 

@@ -13,8 +13,8 @@ from ..errors import Error, ShapeError, UnknownRankError
 from .sizes import Dim, Shape, product
 
 if TYPE_CHECKING:
+    from ..graph import Graph
     from ..ops import Axes, Operand
-    from .graph import Graph
     from .node import Node
 
 # The operators are built on Tensor, so `ops` fills this table when it is imported.

@@ -13,10 +13,10 @@ from ...builder.errors import ModelError
 from ...builder.files.conventions import PLAIN_BRANCH
 from ...builder.ir import sizes
 from ...builder.ir.node import Node, Primitive
-from ...builder.ir.ranges import range_of
 from ...builder.ir.sizes import Dim, Shape
 from ...builder.ir.tensor import Tensor
 from ...builder.ir.values import elements
+from ...builder.ranges import range_of
 from ..passes.kernel import Kernel, kernel_inputs
 from ..passes.lower.sums import may_sum_nothing
 from ..passes.tables import operands_of

@@ -8,8 +8,8 @@ import numpy as np
 from ...builder import ops
 from ...builder import primitives as P
 from ...builder.ir.node import Node, differentiable_inputs
-from ...builder.ir.ranges import range_of
 from ...builder.ir.tensor import Tensor
+from ...builder.ranges import range_of
 from .patterns import VIEWS, Scan, again, is_scalar, number, statement, widened_as
 
 # Each element of the result is a sum, or a choice, of the operands' elements.

@@ -15,10 +15,10 @@ from ...builder import primitives as P
 from ...builder.dtypes import is_float
 from ...builder.ir.interpreter import Env, Interpreter
 from ...builder.ir.node import Node, originating, reapply
-from ...builder.ir.ranges import Doubt, range_of
 from ...builder.ir.tensor import Tensor
 from ...builder.ir.values import shape_of
 from ...builder.ir.walk import Older, ancestors
+from ...builder.ranges import Doubt, range_of
 from ..analysis.activity import active_in_loop, value_inputs
 from ..registry import Tangent, Tangents, where_flagged
 from .linearize import current_order

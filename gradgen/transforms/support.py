@@ -14,11 +14,11 @@ from ...builder import ops
 from ...builder import primitives as P
 from ...builder.dtypes import BOOL, FLOAT32, is_float
 from ...builder.ir.node import Node, differentiable_inputs
-from ...builder.ir.ranges import Doubt, range_of
 from ...builder.ir.sizes import Dim, Shape, product
 from ...builder.ir.tensor import Tensor
 from ...builder.ir.values import shape_of, sizes_tensor
 from ...builder.ir.walk import ancestors
+from ...builder.ranges import Doubt, range_of
 from .logic import Logic, Mask
 
 _SAME = (P.Identity, P.Residual, P.Finite, P.StopGradient, P.Surrogate, P.Neg, P.Cast, P.Div)

@@ -12,9 +12,9 @@ from onnx import helper
 from ...builder import primitives as P
 from ...builder.dtypes import FLOAT64, Array, is_float, to_onnx_type
 from ...builder.files.storage import Storage
-from ...builder.ir.ranges import range_of
 from ...builder.ir.sizes import is_static
 from ...builder.ir.tensor import Tensor
+from ...builder.ranges import range_of
 from ...export.model import Assembled, assemble, stored_bytes
 from ...export.overwriting import overwritten_names
 from ...export.write import write_model

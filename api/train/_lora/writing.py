@@ -11,8 +11,8 @@ from onnx import GraphProto, NodeProto, helper, numpy_helper
 
 from ...builder.dtypes import Array
 from ...builder.errors import ModelError
+from ...builder.graph import Graph
 from ...builder.importer.nodes import subgraphs_of
-from ...builder.ir.graph import Graph
 from ...export.atomic import replacing
 from ...export.emit.naming import UniqueNames
 from .._files import Parts, PathLike

@@ -5,7 +5,7 @@ import json
 from collections.abc import Container, Mapping
 
 from ...builder.files.storage import Storage
-from ...builder.ir.graph import Graph
+from ...builder.graph import Graph
 from ...builder.ir.tensor import Tensor
 
 

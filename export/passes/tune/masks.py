@@ -3,8 +3,8 @@
 from ....builder import ops
 from ....builder import primitives as P
 from ....builder.dtypes import is_float
-from ....builder.ir.ranges import range_of
 from ....builder.ir.tensor import Tensor
+from ....builder.ranges import range_of
 from ..tables import in_derivative, is_for_cpu, is_small, tuning, uniform
 
 _COMPARISONS = (P.Less, P.LessOrEqual, P.Equal)

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from ....builder import ops
 from ....builder import primitives as P
 from ....builder.dtypes import FLOAT32, FLOAT64
-from ....builder.ir.ranges import range_of
 from ....builder.ir.tensor import Tensor
+from ....builder.ranges import range_of
 from ..rewriter import current
 from ..tables import in_derivative, spread, tuning, uniform
 

@@ -13,12 +13,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .. import primitives as P
-from ..dtypes import BOOL, FLOAT16, is_float
-from .node import Node, Primitive, differentiable_inputs
-from .sizes import bounds
-from .tensor import Tensor
-from .walk import ancestors
+from . import primitives as P
+from .dtypes import BOOL, FLOAT16, is_float
+from .ir.node import Node, Primitive, differentiable_inputs
+from .ir.sizes import bounds
+from .ir.tensor import Tensor
+from .ir.walk import ancestors
 
 
 class Doubt(Flag):

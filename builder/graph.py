@@ -8,15 +8,15 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 from onnx import ModelProto, TypeProto
 
-from .. import primitives as P
-from ..dtypes import DType, as_dtype
-from ..errors import DTypeError, Error, ShapeError, UnknownNameError, suggestion
-from ..files.reclaiming import count_weights, reclaim
-from ..files.storage import ArrayStorage, Storage
-from ..substitution import call
-from .sizes import Dim, Leaf, Size, leaves_of
-from .tensor import Tensor, UnknownShape, is_borrowable
-from .walk import ancestors
+from . import primitives as P
+from .dtypes import DType, as_dtype
+from .errors import DTypeError, Error, ShapeError, UnknownNameError, suggestion
+from .files.reclaiming import count_weights, reclaim
+from .files.storage import ArrayStorage, Storage
+from .ir.sizes import Dim, Leaf, Size, leaves_of
+from .ir.tensor import Tensor, UnknownShape, is_borrowable
+from .ir.walk import ancestors
+from .substitution import call
 
 
 class Graph:
