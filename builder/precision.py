@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable, Iterator, MutableMapping, Seque
 
 from onnx import GraphProto
 
-from . import ops
+from . import match, ops
 from . import primitives as P
 from .dtypes import FLOATS, DType, from_onnx_type, is_float, to_onnx_type
 from .files.storage import ArrayStorage, RoundedStorage, Storage
@@ -20,7 +20,6 @@ _GENERIC_KERNELS = frozenset(
     {"ArgMax", "ArgMin", "TopK", "MaxPool", "IsInf", "Trilu", "Compress", "Unique"}
     | {"ScatterElements", "Expand", "Flatten", "Reshape", "Squeeze", "Unsqueeze"}
 )
-_ROUNDINGS = (P.Floor, P.Ceil, P.Round)
 
 
 def truncates(node: Node) -> bool:
@@ -34,9 +33,7 @@ def replaced_kernel(node: Node) -> P.Form | None:
     """
     if node.op is not P.Surrogate or not is_float(node.outputs[0].dtype):
         return None
-    source = node.inputs[0].node
-    while source.op is P.Assume:
-        source = source.inputs[0].node
+    source = match.source(node.inputs[0], P.Assume).node
     form: P.Form | None = source.attrs["form"] if source.op is P.Onnx else None
     return form if form and form.hints and form.obstacle is None else None
 
@@ -142,7 +139,7 @@ class _WholeModel(Retyping):
     def is_affected(self, node: Node, env: Env) -> bool:
         if node.op in (P.Input, P.Weight):
             return False
-        if (node.op in _ROUNDINGS or truncates(node)) and node.outputs[0] in self.settled:
+        if (node.op.kind == "step" or truncates(node)) and node.outputs[0] in self.settled:
             # A size or a pixel such as floor(10 * 0.7) must come out as it does in the file.
             return False
         return super().is_affected(node, env) or any(is_float(t.dtype) for t in node.outputs)

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 from onnx import TypeProto
@@ -25,6 +25,25 @@ Attrs: TypeAlias = Mapping[str, Any]
 Tensors: TypeAlias = tuple[Tensor, ...]
 # What a shape rule returns for one output: a dtype and the dims.
 Signature: TypeAlias = tuple[DType, Any]
+# For each axis of an operand, the axis of the result that it becomes, or None if it is worked on.
+Kept: TypeAlias = list[int | None]
+
+# What a primitive does with the elements of its first operand. Analyses ask for a kind, and so
+# need no list of primitives.
+Kind: TypeAlias = Literal[
+    "leaf",  # It has no operand, and its value is not known while the graph is built.
+    "alias",  # It gives the same elements in the same shape.
+    "reshape",  # It gives them in the same order.
+    "selection",  # It reorders, repeats or leaves out elements in a way that no value decides.
+    "gather",  # It picks those that an index names.
+    "placement",  # It puts them among zeros.
+    "scatter",  # It adds them into zeros where an index says.
+    "scaling",  # It multiplies each by a factor, so that 0 stays 0.
+    "reduction",  # It forms weighted sums of them along some axes.
+    "sum",  # It adds, joins or chooses among several operands, and is linear in all together.
+    "product",  # It is linear in each of two operands.
+    "step",  # It is constant between its jumps.
+]
 
 # Even, which leaves room for a Residual right after the node whose result it holds.
 next_serial = itertools.count(step=2).__next__
@@ -99,6 +118,9 @@ class Primitive:
     # The shape rule, from `(*inputs, **attrs)` to a Signature.
     infer: Callable[..., Any]
     _: KW_ONLY
+    kind: Kind | None = None
+    # From (node, position of an operand). An elementwise primitive needs none.
+    kept_axes: Callable[[Node, int], Kept] | None = None
     # The same operation on NumPy arrays, for inputs whose values are known.
     fold: Callable[..., Any] | None = None
     # Likewise, for object arrays that hold symbolic sizes. A result of None gives up.

@@ -1,8 +1,10 @@
 """The primitives and their shape rules. The set is closed under JVP, transpose and batching."""
 
+from ..ir.node import Kind, Primitive
 from ..ir.values import RuntimeShape as RuntimeShape
 from ..ir.values import Sizes as Sizes
 from .accurate import *  # noqa: F403
+from .axes import kept_axes as kept_axes
 from .contraction import *  # noqa: F403
 from .control import *  # noqa: F403
 from .custom import *  # noqa: F403
@@ -13,3 +15,8 @@ from .layout import *  # noqa: F403
 from .leaves import *  # noqa: F403
 from .linalg import *  # noqa: F403
 from .reductions import *  # noqa: F403
+
+
+def of_kind(*kinds: Kind) -> list[Primitive]:
+    """The primitives of these kinds, for a rule that is registered for each."""
+    return [op for op in globals().values() if isinstance(op, Primitive) and op.kind in kinds]

@@ -18,7 +18,7 @@ Logistic = Primitive("Logistic", _like_first, elementwise=True)
 # Refined(y, better, *pairs) stands for y, and has the value `better`, which is computed from
 # earlier values. Each pair is a value that it goes around, and that value's Residual. Once a
 # substitution has parted the two, it is y again.
-Refined = Primitive("Refined", _like_first, differentiable=slice(1), elementwise=True)
+Refined = Primitive("Refined", _like_first, kind="alias", differentiable=slice(1), elementwise=True)
 # Bypass(*skipped, dtype) is 1, and a factor of a slope that goes around the `skipped` values. That
 # slope would not follow a change in them, so they can no longer be replaced or differentiated in.
 Bypass = Primitive("Bypass", _scalar, differentiable=slice(0))

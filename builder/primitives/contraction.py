@@ -1,13 +1,17 @@
 """Matrix products, the three bilinear forms of convolution, and the Fourier transform."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from ..errors import ShapeError
 from ..ir import sizes
-from ..ir.node import Primitive, Signature
+from ..ir.node import Kept, Node, Primitive, Signature
 from ..ir.sizes import Shape
 from ..ir.tensor import Tensor
 from ..ir.values import elements
+from .axes import from_the_end
 
 
 class Window(NamedTuple):
@@ -71,21 +75,44 @@ def _fourier_signature(x: Tensor, lengths: Tensor, sign: int, parts: int) -> Sig
     return x.dtype, (*x.shape[:-2], elements(lengths)[1], parts)
 
 
-# Both operands have rank 2 or more; their batch axes broadcast.
-MatMul = Primitive("MatMul", _matmul_signature, linear=True, summing=True)
+def _kept_by_conv(node: Node, position: int) -> Kept:
+    kept: Kept = [None] * node.inputs[position].ndim
+    if position == 0:
+        window, kernel = node.attrs["window"], node.inputs[1].shape
+        kept[:2] = 0, 1 if kernel[:2] == (window.groups, 1) else None
+        steps = zip(kernel[2:], window.strides, window.before, window.after, strict=True)
+        kept[2:] = (i if step == (1, 1, 0, 0) else None for i, step in enumerate(steps, 2))
+    return kept
 
-# With y = Conv(x, w), these are the adjoints in x and in w:
-# ConvInput(y, w, shape of x) and ConvKernel(x, y, shape of w).
-Conv = Primitive("Conv", _conv_signature, linear=True, summing=True)
-ConvInput = Primitive("ConvInput", _given_shape, differentiable=slice(2), linear=True, summing=True)
-ConvKernel = Primitive(
-    "ConvKernel", _given_shape, differentiable=slice(2), linear=True, summing=True
+
+def _bilinear(name: str, infer: Callable[..., Signature], **traits: Any) -> Primitive:
+    return Primitive(name, infer, kind="product", linear=True, summing=True, **traits)
+
+
+# Both operands have rank 2 or more; their batch axes broadcast.
+MatMul = _bilinear(
+    "MatMul",
+    _matmul_signature,
+    fold=np.matmul,
+    kept_axes=lambda node, position: from_the_end(node, position, [-1 - position]),
 )
+
+# With y = Conv(x, w), these are the adjoints with respect to x and to w:
+# ConvInput(y, w, shape of x) and ConvKernel(x, y, shape of w).
+Conv = _bilinear("Conv", _conv_signature, kept_axes=_kept_by_conv)
+ConvInput = _bilinear("ConvInput", _given_shape, differentiable=slice(2), kept_axes=_kept_by_conv)
+ConvKernel = _bilinear("ConvKernel", _given_shape, differentiable=slice(2))
 
 # Fourier(x, [period, count]) is y[k] = the sum over j of x[j] * exp(sign * 2 pi i j k / period),
 # for k below `count`, in float32 or float64. j and k run along the second to last axis, and stay
 # below `period`. The last holds the real and imaginary parts, or the real one alone; y has `parts`.
 # So padded, one-sided, real and inverse transforms are all this one, and so are their transposes.
 Fourier = Primitive(
-    "Fourier", _fourier_signature, differentiable=slice(1), linear=True, summing=True
+    "Fourier",
+    _fourier_signature,
+    kind="reduction",
+    kept_axes=lambda node, position: from_the_end(node, position, [-2, -1]),
+    differentiable=slice(1),
+    linear=True,
+    summing=True,
 )

@@ -94,16 +94,26 @@ def _reducing(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     return lambda *operands: functools.reduce(function, operands)
 
 
-Identity = _unary("Identity", _unchanged, fold_sizes=_unchanged, linear=True)
-StopGradient = _unary("StopGradient", _unchanged, fold_sizes=_unchanged, differentiable=_NOTHING)
-# The identity, and a statement that the operand is finite where its inputs are meaningful.
-Finite = _unary("Finite", _unchanged, linear=True)
-# The value of the first operand with the derivative of the second.
-Surrogate = Primitive("Surrogate", lambda value, smooth: _same(value), differentiable=slice(1, 2))
+def _alias(name: str, **options: Any) -> Primitive:
+    return _unary(name, _unchanged, kind="alias", **options)
 
-# A node's result as the node's own slope reads it. A derivative in that result, or a substitution
-# for it, changes what later readers see, and passes this one by.
-Residual = _unary("Residual", _unchanged, linear=True)
+
+def _step(name: str, fold: Any) -> Primitive:
+    return _unary(name, fold, kind="step", differentiable=_NOTHING, piecewise=True)
+
+
+Identity = _alias("Identity", fold_sizes=_unchanged, linear=True)
+StopGradient = _alias("StopGradient", fold_sizes=_unchanged, differentiable=_NOTHING)
+# The identity, and a promise that the operand is finite where its inputs are meaningful.
+Finite = _alias("Finite", linear=True)
+# The value of the first operand with the derivative of the second.
+Surrogate = Primitive(
+    "Surrogate", lambda value, smooth: _same(value), kind="alias", differentiable=slice(1, 2)
+)
+
+# A node's result as the node's own derivative uses it. A derivative with respect to that result,
+# or a substitution for it, changes what later nodes see, and passes this one by.
+Residual = _alias("Residual", linear=True)
 
 
 def residual(y: Tensor) -> Tensor:
@@ -113,7 +123,7 @@ def residual(y: Tensor) -> Tensor:
     return node.outputs[0]
 
 
-Neg = _unary("Neg", np.negative, fold_sizes=np.negative, linear=True)
+Neg = _unary("Neg", np.negative, fold_sizes=np.negative, kind="scaling", linear=True)
 Abs = _unary("Abs", np.abs, piecewise=True)
 Exp = _unary("Exp", np.exp)
 Log = _unary("Log", np.log)
@@ -134,15 +144,15 @@ Erf = _unary("Erf")
 Sigmoid = _unary("Sigmoid")
 Softplus = _unary("Softplus")
 Relu = _unary("Relu", lambda x: np.maximum(x, 0), piecewise=True)
-Sign = _unary("Sign", np.sign, differentiable=_NOTHING, piecewise=True)
-Floor = _unary("Floor", np.floor, differentiable=_NOTHING, piecewise=True)
-Ceil = _unary("Ceil", np.ceil, differentiable=_NOTHING, piecewise=True)
-Round = _unary("Round", np.rint, differentiable=_NOTHING, piecewise=True)
+Sign = _step("Sign", np.sign)
+Floor = _step("Floor", np.floor)
+Ceil = _step("Ceil", np.ceil)
+Round = _step("Round", np.rint)
 
-Add = _nary("Add", np.add, lambda a, b: a + b, linear=True, commutative=True)
-Sub = _nary("Sub", np.subtract, lambda a, b: a - b, linear=True)
-Mul = _nary("Mul", np.multiply, lambda a, b: a * b, linear=True, commutative=True)
-Div = _nary("Div", _divide, _divide_sizes, linear=True)
+Add = _nary("Add", np.add, lambda a, b: a + b, kind="sum", linear=True, commutative=True)
+Sub = _nary("Sub", np.subtract, lambda a, b: a - b, kind="sum", linear=True)
+Mul = _nary("Mul", np.multiply, lambda a, b: a * b, kind="product", linear=True, commutative=True)
+Div = _nary("Div", _divide, _divide_sizes, kind="scaling", linear=True)
 Pow = _nary("Pow", lambda a, b: None if b.dtype.kind == "i" and (b < 0).any() else a**b)
 # `fmod` as in ONNX: the result has the sign of the dividend if 1, of the divisor if 0.
 Mod = _nary(
@@ -160,6 +170,7 @@ Where = _nary(
     "Where",
     np.where,
     lambda pick, a, b: a if pick else b,
+    kind="sum",
     differentiable=slice(1, None),
     linear=True,
 )
@@ -189,6 +200,7 @@ def _cast_signature(x: Tensor, dtype: DType) -> Signature:
 Cast = Primitive(
     "Cast",
     _cast_signature,
+    kind="scaling",
     fold=lambda x, dtype: x.astype(dtype),
     fold_sizes=lambda x, dtype: x if dtype in (INT32, INT64) else None,
     # Truncating to an integer is piecewise constant. Between integer types a derivative passes,

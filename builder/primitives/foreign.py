@@ -215,6 +215,12 @@ def fused_parts(node: Node) -> tuple[Tensors, Tensors]:
     return node.inputs[:count], node.inputs[count:]
 
 
+def fused_result(output: Tensor) -> Tensor:
+    """The primitives' result for one output of a Fused node."""
+    pairs = zip(output.node.outputs, fused_parts(output.node)[1], strict=True)
+    return next(result for own, result in pairs if own is output)
+
+
 def fused_interior(node: Node) -> list[Node]:
     """The nodes that state a Fused node in primitives."""
     inputs, results = fused_parts(node)

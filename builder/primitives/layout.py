@@ -1,5 +1,6 @@
 """Primitives that move elements. Shapes come as tensors of sizes, which are trusted."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,17 +9,20 @@ import numpy as np
 from ..dtypes import INT64, Array
 from ..errors import ShapeError
 from ..ir import sizes
-from ..ir.node import Primitive, Signature
+from ..ir.node import Kept, Kind, Node, Primitive, Signature
 from ..ir.sizes import Dim, Shape
 from ..ir.tensor import Tensor
 from ..ir.values import dims_in, elements
+from .axes import but_named_axes, from_the_end
 
 _FIRST = slice(1)
 
 
-def _moving(name: str, infer: Callable[..., Signature], fold: Any, **options: Any) -> Primitive:
-    options.setdefault("differentiable", _FIRST)
-    return Primitive(name, infer, fold=fold, fold_sizes=fold, linear=True, **options)
+def _moving(
+    name: str, kind: Kind, infer: Callable[..., Signature], fold: Any, **options: Any
+) -> Primitive:
+    traits: dict[str, Any] = {"differentiable": _FIRST, "kept_axes": but_named_axes, **options}
+    return Primitive(name, infer, kind=kind, fold=fold, fold_sizes=fold, linear=True, **traits)
 
 
 def _given_shape(x: Tensor, shape: Tensor, checked: bool = False) -> Signature:
@@ -69,24 +73,43 @@ def _fold_reshape(x: Array, shape: Array, checked: bool = False) -> Array:
     return x.reshape(shape.tolist())
 
 
+def _last_axes_alike(node: Node, position: int) -> Kept:
+    x, y = node.inputs[0], node.outputs[0]
+    ends = zip(x.shape[::-1], y.shape[::-1], strict=False)
+    count = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], ends)))
+    is_same = node.op is Assume and x.ndim == y.ndim
+    return from_the_end(node, 0, () if is_same else range(-x.ndim, -count))
+
+
 # With `checked`, export keeps the node though it changes nothing, so that a wrong size fails.
-Reshape = _moving("Reshape", _given_shape, _fold_reshape)
+Reshape = _moving("Reshape", "reshape", _given_shape, _fold_reshape, kept_axes=_last_axes_alike)
 # The identity, with a shape that is known to be equal at run time though its symbols differ.
-Assume = _moving("Assume", _given_shape, _fold_reshape)
+Assume = _moving("Assume", "reshape", _given_shape, _fold_reshape, kept_axes=_last_axes_alike)
 # One-sided broadcasting: the result has exactly the given shape.
-Expand = _moving("Expand", _given_shape, lambda x, shape: np.broadcast_to(x, shape.tolist()))
+Expand = _moving(
+    "Expand",
+    "selection",
+    _given_shape,
+    lambda x, shape: np.broadcast_to(x, shape.tolist()),
+    kept_axes=from_the_end,
+)
 Transpose = _moving(
     "Transpose",
+    "selection",
     lambda x, perm: (x.dtype, tuple(x.shape[axis] for axis in perm)),
     lambda x, perm: x.transpose(perm),
+    kept_axes=lambda node, _: np.argsort(node.attrs["perm"]).tolist(),
 )
-Flip = _moving("Flip", lambda x, axes: (x.dtype, x.shape), lambda x, axes: np.flip(x, axes))
+Flip = _moving(
+    "Flip", "selection", lambda x, axes: (x.dtype, x.shape), lambda x, axes: np.flip(x, axes)
+)
 # Slice(x, starts, lengths) takes elements a positive static step apart, all within bounds.
-Slice = _moving("Slice", _resized, _fold_slice)
+Slice = _moving("Slice", "selection", _resized, _fold_slice)
 # Pad(x, starts, totals) is its adjoint: it puts them back among zeros.
-Pad = _moving("Pad", _resized, _fold_pad)
+Pad = _moving("Pad", "placement", _resized, _fold_pad)
 Concat = _moving(
     "Concat",
+    "sum",
     _concat_signature,
     lambda *parts, axis: np.concatenate(parts, axis),
     differentiable=None,

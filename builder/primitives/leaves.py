@@ -26,10 +26,14 @@ def _numbers(storage: Storage) -> Any:
     return None if storage.dtype.kind in "Oc" else storage.array()
 
 
-Input = Primitive("Input", _declared, is_feed=True, multiple_results=True, rebind=_same_node)
+Input = Primitive(
+    "Input", _declared, kind="leaf", is_feed=True, multiple_results=True, rebind=_same_node
+)
 # A stand-in: the parameter of a body, or the tangent that a linear graph is built on.
-Placeholder = Primitive("Placeholder", _declared, multiple_results=True, rebind=_same_node)
-Weight = Primitive("Weight", _stored, rebind=_same_node)
+Placeholder = Primitive(
+    "Placeholder", _declared, kind="leaf", multiple_results=True, rebind=_same_node
+)
+Weight = Primitive("Weight", _stored, kind="leaf", rebind=_same_node)
 Constant = Primitive("Constant", _stored, fold=_numbers)
 
 

@@ -20,8 +20,6 @@ from ..target import Target
 Rule: TypeAlias = Callable[..., Tensor | Sequence[Tensor] | None]
 _Rule = TypeVar("_Rule", bound=Rule)
 
-_LEAVES = frozenset({P.Input, P.Weight, P.Placeholder})
-
 
 class Rules(dict[Primitive, list[Rule]]):
     def register(self, *primitives: Primitive) -> Callable[[_Rule], _Rule]:
@@ -127,7 +125,7 @@ class Rewriter(Interpreter):
 
     def visit(self, node: Node, env: Env) -> Sequence[Tensor]:
         op, inputs = node.op, node.inputs
-        if op in _LEAVES:
+        if op.kind == "leaf":
             return node.outputs
         if self.is_affected(node, env) or (op.rebind and op is not P.Sizes):
             return reapply(node, [env.get(operand, operand) for operand in inputs])

@@ -4,26 +4,19 @@ from ...builder import primitives as P
 from ...builder.dtypes import INT32, INT64
 from ...builder.ir.node import Node
 from ...builder.ir.tensor import Tensor
+from ...builder.match import Matcher
 
-_ALIASES = (P.Identity, P.Residual, P.StopGradient, P.Assume, P.Surrogate)
 _INDEX_DTYPES = {INT32, INT64}
+
+
+def _keeps_indices(node: Node) -> bool:
+    return node.op is P.Cast and {node.outputs[0].dtype, node.inputs[0].dtype} <= _INDEX_DTYPES
 
 
 def unaliased(tensor: Tensor, reshaped: bool = False) -> Tensor:
     """The first Tensor that has these elements, in this shape or with `reshaped` in any."""
-    while True:
-        node = tensor.node
-        if node.op is P.Fused:
-            pairs = zip(node.outputs, P.fused_parts(node)[1], strict=True)
-            tensor = next(result for output, result in pairs if output is tensor)
-        elif (
-            node.op in _ALIASES
-            or (node.op is P.Reshape and reshaped)
-            or (node.op is P.Cast and {tensor.dtype, node.inputs[0].dtype} <= _INDEX_DTYPES)
-        ):
-            tensor = node.inputs[0]
-        else:
-            return tensor
+    matcher = Matcher(ignores=_keeps_indices)
+    return matcher.source(tensor, "alias", "reshape" if reshaped else P.Assume)
 
 
 def index_column(index: Tensor, column: int) -> tuple[Tensor, int]:

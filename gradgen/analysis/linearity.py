@@ -2,13 +2,12 @@
 
 from collections.abc import Container, Iterable, Sequence
 
+from ...builder import match
 from ...builder import primitives as P
 from ...builder.ir.node import Node, differentiable_inputs
 from ...builder.ir.tensor import Tensor
 from ...builder.ir.walk import ancestors
 from .activity import value_inputs
-
-_SUMS = (P.Add, P.Sub, P.Where, P.Concat)
 
 
 def stated_inputs(node: Node) -> Sequence[Tensor]:
@@ -17,9 +16,8 @@ def stated_inputs(node: Node) -> Sequence[Tensor]:
 
 
 def _is_zero(tensor: Tensor) -> bool:
-    while tensor.node.op in (P.Expand, P.Identity, P.Reshape, P.Cast):
-        tensor = tensor.node.inputs[0]
-    return tensor.value is not None and tensor.value.dtype != object and not tensor.value.any()
+    value = match.source(tensor, *match.VIEWS, P.Cast).value
+    return value is not None and value.dtype != object and not value.any()
 
 
 def _is_linear(node: Node, active: Container[Tensor]) -> bool:
@@ -29,7 +27,7 @@ def _is_linear(node: Node, active: Container[Tensor]) -> bool:
     operands = [operand for operand in node.inputs if operand in active]
     if not set(differentiable).issuperset(operands):
         return False
-    if op in _SUMS:
+    if op.kind == "sum":
         return all(operand in active or _is_zero(operand) for operand in differentiable)
     if op is P.Div:
         return node.inputs[1] not in active

@@ -19,7 +19,7 @@ def _bilinear(node: Node, inputs: Tensors, outputs: Tensors, tangents: Tangents)
     return [add_tangents(left, right)]
 
 
-JVP.update(dict.fromkeys([P.MatMul, P.Conv, P.ConvInput, P.ConvKernel], _bilinear))
+JVP.update(dict.fromkeys((op for op in P.of_kind("product") if op.summing), _bilinear))
 
 
 def _rows(x: Tensor) -> Tensor:

@@ -115,12 +115,12 @@ def separated(ct: Tangent, start: int) -> tuple[Tangent, list[Update]]:
         term = pending.pop()
         node, is_new = term.node, term not in seen and not P.is_outer(term, start)
         seen.add(term)
-        if is_new and node.op in (P.Add, P.Assume, P.Reshape, P.Identity):
+        if is_new and (node.op in (P.Add, P.Identity) or node.op.kind == "reshape"):
             operands = node.inputs[: 2 if node.op is P.Add else 1]
             if all(each.has_rank and each.size == ct.size for each in operands):
                 pending += operands
                 continue
-        elif is_new and node.op in (P.Pad, P.TakeAdd, P.TakeAlongAdd, P.GatherNDAdd):
+        elif is_new and node.op.kind in ("placement", "scatter"):
             update = _as_update(node)
             if _is_worth_it(update, node.inputs[1], start):
                 updates.append(update)

@@ -16,20 +16,16 @@ from ...builder import primitives as P
 from ...builder.dtypes import Array, is_float
 from ...builder.ir.node import Node
 from ...builder.ir.tensor import Tensor
+from ...builder.match import VIEWS
 from ...builder.substitution import Substitution
 from ..analysis.activity import active_nodes, value_inputs
 from . import patterns
 from .colouring import Part, colour_general
-from .evaluation import GATHERS, SCATTERS
 from .knowledge import Knowledge
 from .patterns import TooManyEntries, offsets, ranges
 from .products import Jacobian, LinearMap, narrow_ints, places_of, products_of
 from .rules import passed_on
 
-_VIEWS = frozenset({P.Identity, P.Residual, P.Finite, P.Reshape, P.Assume})
-_IN_PLACE = _VIEWS | {P.Add, P.Sub, P.Neg}
-_FIXED = _IN_PLACE | {P.Where, P.Expand, P.Transpose, P.Flip, P.Slice, P.Pad, P.Concat, P.ReduceSum}
-_FIXED |= {*GATHERS, *SCATTERS}
 # The share of the whole graph's work below which assembling is chosen, and the work of one term.
 _WORTHWHILE, _WORK_OF_A_TERM = 0.7, 2
 # Terms are held for every node of the ends, so their number bounds the memory of the set-up.
@@ -53,6 +49,14 @@ class _Terms(NamedTuple):
 
 def _joined(parts: Iterable[_Terms]) -> _Terms:
     return _Terms(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _is_free(node: Node) -> bool:
+    return node.op.linear and node.op.kind in ("alias", "reshape")
+
+
+def _is_in_place(node: Node) -> bool:
+    return _is_free(node) or node.op in (P.Add, P.Sub, P.Neg)
 
 
 class _Stages:
@@ -79,9 +83,7 @@ class _Stages:
         inner: set[Tensor] = set()
         for node in rest:
             # Adding two results of the middle in place saves terms.
-            if node not in fixed or (
-                node.op in _IN_PLACE and inner.issuperset(self.operands(node))
-            ):
+            if node not in fixed or (_is_in_place(node) and inner.issuperset(self.operands(node))):
                 self.middle.append(node)
                 inner.update(node.outputs)
             else:
@@ -96,7 +98,8 @@ class _Stages:
         return dict.fromkeys([*(x for node in nodes for x in self.operands(node)), *more])
 
     def _is_fixed(self, node: Node) -> bool:
-        return node.op in _FIXED and all(
+        moves = node.op.kind in (*VIEWS, "placement", "scatter", "sum") or node.op is P.ReduceSum
+        return (moves or _is_in_place(node)) and all(
             (self._known.shape(x) if is_float(x.dtype) else self._known.value(x)) is not None
             for x in (*node.inputs, *node.outputs)
         )
@@ -106,12 +109,12 @@ class _Stages:
 
     def work(self, nodes: Iterable[Node]) -> int:
         """For one colour."""
-        return sum(self.size(y) for node in nodes if node.op not in _VIEWS for y in node.outputs)
+        return sum(self.size(y) for node in nodes if not _is_free(node) for y in node.outputs)
 
     def moves(self, node: Node, position: int) -> tuple[Array, Array] | None:
         """The elements of the result and of an operand that are tied, unless they are alike."""
         x = node.inputs[position]
-        if node.op in _IN_PLACE and self.size(x) == self.size(node.outputs[0]):
+        if _is_in_place(node) and self.size(x) == self.size(node.outputs[0]):
             return None
         own = patterns.identity(self._known.extent(x))
         inputs = [own if i == position else None for i in range(len(node.inputs))]

@@ -16,12 +16,12 @@ from ...builder.ir.sizes import Atom, Dim, Leaf, Shape
 from ...builder.ir.tensor import Tensor
 from ...builder.ir.values import built_on, note_read
 from ...builder.limits import MAX_FOLLOWED_STEPS, MAX_SPARSE_ENTRIES
+from ...builder.match import VIEWS
 from .evaluation import evaluate, is_reproducible, pooling_choices
 from .patterns import Ints
 
 # How far back, and over how many alternatives, an index that is chosen at run time is followed.
 _DEEPEST_CHOICE, _MOST_CHOICES = 12, 256
-_ONE_TO_ONE = (P.Reshape, P.Assume, P.Expand, P.Transpose, P.Flip, P.Slice, P.Take, P.TakeAlong)
 
 
 class Knowledge:
@@ -143,10 +143,13 @@ class Knowledge:
         if not is_reproducible(node):
             return None
         if node.op is P.Onnx:
-            return evaluate(node, arrays, None)
+            return evaluate(node, arrays)
         known = self.shape(tensor)
-        is_large = known is not None and math.prod(known) > MAX_SPARSE_ENTRIES
-        return None if is_large else evaluate(node, arrays, known)
+        return (
+            None
+            if known is None or math.prod(known) > MAX_SPARSE_ENTRIES
+            else evaluate(node, arrays)
+        )
 
     def steps(self, parts: P.LoopParts) -> int | None:
         """How many steps a loop takes."""
@@ -203,7 +206,7 @@ class Knowledge:
             return None if image is None else pooling_choices(node.attrs["form"], image, shape)
         if node.op is P.Fused:
             return self.choices(_evaluated_from(tensor)[0], depth)
-        if not (node.op.elementwise or node.op in _ONE_TO_ONE) or not is_reproducible(node):
+        if not (node.op.elementwise or node.op.kind in VIEWS) or not is_reproducible(node):
             return None
         options = []
         for position, operand in enumerate(node.inputs):
@@ -215,7 +218,7 @@ class Knowledge:
         count = math.prod(map(len, options))
         if count > _MOST_CHOICES or count * math.prod(shape) > MAX_SPARSE_ENTRIES:
             return None
-        results = [evaluate(node, arrays, shape) for arrays in itertools.product(*options)]
+        results = [evaluate(node, arrays) for arrays in itertools.product(*options)]
         found = [result for result in results if result is not None]
         return found if len(found) == count else None
 
@@ -235,7 +238,7 @@ def _position(tensor: Tensor) -> int:
 def _evaluated_from(tensor: Tensor) -> Sequence[Tensor]:
     node = tensor.node
     if node.op is P.Fused:
-        return [P.fused_parts(node)[1][_position(tensor)]]
+        return [P.fused_result(tensor)]
     if node.op is P.Surrogate:
         return node.inputs[:1]
     return node.inputs if is_reproducible(node) else ()

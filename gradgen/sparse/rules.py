@@ -11,15 +11,15 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ...builder import primitives as P
-from ...builder.dtypes import BOOL, Array, is_float
-from ...builder.ir.node import Node, Primitive, differentiable_inputs
+from ...builder.dtypes import BOOL, Array
+from ...builder.ir.node import Kept, Node, Primitive, differentiable_inputs
 from ...builder.ir.tensor import Tensor
 from ...builder.ir.values import elements, note_read
 from ...builder.ir.walk import ancestors
 from ...builder.limits import MAX_SPARSE_ENTRIES
-from ..analysis.axes import Kept, kept_axes
+from ..analysis.indices import unaliased
+from ..analysis.zeros import keeps_zeros, places_zeros, zeros_come_from
 from . import patterns
-from .evaluation import GATHERS, SCATTERS, gather_key, index_columns
 from .knowledge import Knowledge
 from .patterns import Ints, Pattern, compact, fitted, numbered, reduced, scattered, union
 
@@ -66,13 +66,7 @@ def _kept(node: Node, position: int) -> Kept:
         return []
     if not y.has_rank or x not in set(differentiable_inputs(node)):
         return [None] * x.ndim
-    if node.op is P.Assume and x.ndim == y.ndim:
-        return list(range(x.ndim))
-    if node.op is not P.Reshape:
-        return kept_axes(node, position)
-    ends = zip(x.shape[::-1], y.shape[::-1], strict=False)
-    count = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], ends)))
-    return [*[None] * (x.ndim - count), *range(y.ndim - count, y.ndim)]
+    return P.kept_axes(node, position)
 
 
 def passed_on(known: Knowledge, node: Node, inputs: Patterns) -> list[Pattern]:
@@ -108,7 +102,7 @@ def _where(known: Knowledge, node: Node, inputs: Patterns, shape: Ints) -> Patte
     return union(chosen, shape)
 
 
-@pattern_rule(P.Reshape, P.Assume)
+@pattern_rule(*P.of_kind("reshape"))
 def _reshape(known: Knowledge, node: Node, inputs: Any, shape: Ints) -> Pattern | None:
     dx: Pattern = inputs[0]
     return dx.reshape(shape) if dx.ids.size == math.prod(shape) else None
@@ -157,15 +151,16 @@ def _index_choices(known: Knowledge, node: Node) -> list[list[Array] | None]:
     index = node.inputs[1]
     if node.op not in (P.GatherND, P.GatherNDAdd):
         return [known.choices(index)]
-    while index.node.op in (P.Identity, P.Assume) and index.node.inputs[0].dims == index.dims:
-        index = index.node.inputs[0]
+    index = unaliased(index) if unaliased(index).dims == index.dims else index
     # In x[arange(n), labels], the first coordinate is known though the second is not.
     is_stacked = index.node.op is P.Concat and index.node.attrs["axis"] == index.ndim - 1
     columns: list[list[Array] | None] = []
     for part in index.node.inputs if is_stacked else [index]:
         options = known.choices(part)
         for column in range(int(part.shape[-1])):
-            columns.append(options and [index_columns(node, each)[column] for each in options])
+            columns.append(
+                options and [P.index_columns(node.attrs, each)[column] for each in options]
+            )
     return columns
 
 
@@ -178,11 +173,11 @@ def _keys(known: Knowledge, node: Node, shape: Ints) -> tuple[list[int], list[An
     anywhere = [first + i for i, column in enumerate(columns) if column is None]
     zeros = np.zeros(index[:-1] if node.op in (P.GatherND, P.GatherNDAdd) else index, np.int64)
     combinations = itertools.product(*(column or [zeros] for column in columns))
-    keys = [gather_key(node, indices, shape) for indices in combinations]
+    keys = [P.numpy_key(node.attrs, indices, shape) for indices in combinations]
     return None if any(key is None for key in keys) else (anywhere, keys)
 
 
-@pattern_rule(*GATHERS)
+@pattern_rule(*P.of_kind("gather"))
 def _gather(known: Knowledge, node: Node, inputs: Any, shape: Ints) -> Pattern | None:
     found = _keys(known, node, inputs[0].ids.shape)
     if found is None:
@@ -191,7 +186,7 @@ def _gather(known: Knowledge, node: Node, inputs: Any, shape: Ints) -> Pattern |
     return union((dx.with_ids(dx.ids[key]) for key in found[1]), shape)
 
 
-@pattern_rule(*SCATTERS)
+@pattern_rule(*P.of_kind("scatter"))
 def _scatter(known: Knowledge, node: Node, inputs: Any, shape: Ints) -> Pattern | None:
     found = _keys(known, node, shape)
     if found is None:
@@ -294,22 +289,6 @@ def _cofactors(known: Knowledge, node: Node, inputs: Patterns, shape: Ints) -> P
     return union(matrices, shape)
 
 
-_SUMS = (P.Add, P.Sub, P.Where, P.Concat)
-_PRODUCTS = (P.Mul, P.MatMul)
-_OF_FIRST = frozenset(
-    {P.Identity, P.Residual, P.Finite, P.Neg, P.Cast, P.Div, P.Reshape, P.Assume, P.Expand}
-    | {P.Transpose, P.Flip, P.Slice, P.Pad, P.ReduceSum, *GATHERS, *SCATTERS}
-)
-
-
-def _zeros_come_from(node: Node) -> Sequence[Tensor]:
-    if node.op is not P.Fused and not is_float(node.outputs[0].dtype):
-        return ()
-    if node.op in _SUMS or node.op in _PRODUCTS or node.op is P.Fused:
-        return differentiable_inputs(node)
-    return node.inputs[:1] if node.op in _OF_FIRST else ()
-
-
 def support(known: Knowledge, tensor: Tensor) -> Array | None:
     """Where the tensor can be other than zero, with None for everywhere.
 
@@ -319,10 +298,10 @@ def support(known: Knowledge, tensor: Tensor) -> Array | None:
     known = known.owner(tensor)
 
     def follow(node: Node) -> list[Tensor]:
-        return [operand for operand in _zeros_come_from(node) if known.owner(operand) is known]
+        return [operand for operand in zeros_come_from(node) if known.owner(operand) is known]
 
     for node in ancestors([tensor], known.supports, follow):
-        masks = [support(known, operand) for operand in _zeros_come_from(node)]
+        masks = [support(known, operand) for operand in zeros_come_from(node)]
         if node.op is not P.Fused:
             masks = [_support_of(known, node, masks)] * len(node.outputs)
         for output, mask in zip(node.outputs, masks, strict=True):
@@ -333,16 +312,14 @@ def support(known: Knowledge, tensor: Tensor) -> Array | None:
 
 
 def _support_of(known: Knowledge, node: Node, masks: list[Array | None]) -> Array | None:
-    op, y, is_full = node.op, node.outputs[0], [mask is None for mask in masks]
+    op, y = node.op, node.outputs[0]
     if op is P.Constant and y.size == 1 and y.value is not None and not y.value.any():
         return np.zeros(y.value.shape, bool)
     if op is P.Cast and node.inputs[0].dtype == BOOL:
         return known.may_be(node.inputs[0], True)
-    if all(is_full) and not (masks and (op is P.Pad or op in SCATTERS)):
+    if not masks or not (places_zeros(node) or keeps_zeros(node, [m is not None for m in masks])):
         return None
-    if op in (P.Add, P.Sub) and any(is_full):
-        return None
-    operands = _zeros_come_from(node)[: 1 if op in _PRODUCTS else None]
+    operands = zeros_come_from(node)[: 1 if op.kind == "product" else None]
     inputs: list[Pattern | None] = [None] * len(node.inputs)
     for position, (x, mask) in enumerate(zip(operands, masks, strict=False), op is P.Where):
         shape = known.shape(x)

@@ -3,7 +3,8 @@
 from ...builder import ops
 from ...builder import primitives as P
 from ...builder.ir.tensor import Tensor
-from .patterns import Scan, is_scalar, statement, widened_as
+from ...builder.match import is_scalar
+from .patterns import Scan, statement, widened_as
 
 _DEEPEST_PRODUCT = 2
 

@@ -6,7 +6,8 @@ from ...builder import ops
 from ...builder import primitives as P
 from ...builder.ir.node import reapply
 from ...builder.ir.tensor import Tensor
-from .patterns import VIEWS, Scan, number, statement, widened_as
+from ...builder.match import VIEWS
+from .patterns import Scan, number, statement, widened_as
 from .tails import softplus_operand
 
 _LONGEST_PICK = 12

@@ -4,7 +4,8 @@ from ...builder import ops
 from ...builder import primitives as P
 from ...builder.dtypes import FLOAT32
 from ...builder.ir.tensor import Tensor
-from .patterns import Scan, again, is_scalar, number, statement, widened_as
+from ...builder.match import is_scalar
+from .patterns import Scan, again, number, statement, widened_as
 from .tails import SIGMOIDS, shares, softplus_operand
 
 _DEEPEST = 16

@@ -9,13 +9,22 @@ from ...builder import ops
 from ...builder import primitives as P
 from ...builder.ir.node import Node, differentiable_inputs
 from ...builder.ir.tensor import Tensor
+from ...builder.match import VIEWS, Wanted, is_scalar
 from ...builder.ranges import range_of
-from .patterns import VIEWS, Scan, again, is_scalar, number, statement, widened_as
+from .patterns import Scan, again, number, statement, widened_as
 
 # Each element of the result is a sum, or a choice, of the operands' elements.
-_SCATTERS = (P.Pad, P.TakeAdd, P.TakeAlongAdd, P.GatherNDAdd)
-_SUMS = (*VIEWS, *_SCATTERS, P.Add, P.Concat, P.ReduceSum, P.CumSum, P.Max, P.ReduceMax)
-_PRODUCTS = (P.Mul, P.MatMul, P.Conv)
+_SUMS: tuple[Wanted, ...] = (
+    *VIEWS,
+    "placement",
+    "scatter",
+    P.Add,
+    P.Concat,
+    P.ReduceSum,
+    P.CumSum,
+    P.Max,
+    P.ReduceMax,
+)
 _MOST_STEPS = 1024
 _DEEPEST_PRODUCT = 6
 # An exporter may round 1 / p down.
@@ -58,7 +67,7 @@ class _Squares:
         return [ops.reshape(holds, []) if is_scalar(k) else ops.all(holds)]
 
     def _of_term(self, x: Tensor, depth: int) -> list[Tensor] | None:
-        node = self._scan.node(x, *_PRODUCTS, P.Div, P.Pow) if depth else None
+        node = self._scan.node(x, "product", P.Div, P.Pow) if depth else None
         if node is None:
             return None
         a, b = node.inputs[:2]

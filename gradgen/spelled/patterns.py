@@ -1,5 +1,6 @@
 """The table of patterns, and the pass that puts their statements into a list of nodes."""
 
+import functools
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
@@ -10,7 +11,6 @@ from ...builder.dtypes import HALVES, is_float, tangent_dtype
 from ...builder.ir.node import (
     Node,
     Primitive,
-    Tensors,
     differentiable_inputs,
     next_serial,
     originating,
@@ -18,62 +18,73 @@ from ...builder.ir.node import (
     scope,
 )
 from ...builder.ir.tensor import Tensor
+from ...builder.ir.values import shape_of
 from ...builder.ir.walk import ancestors
+from ...builder.match import (
+    VIEWS,
+    Matcher,
+    Wanted,
+    constant,
+    converts_floats,
+    is_scalar,
+    keeps_order,
+)
 
-# Each element of the result is one of the first operand's.
-_GATHERS = (P.Slice, P.Take, P.TakeAlong, P.GatherND)
-VIEWS = (P.Reshape, P.Assume, P.Transpose, P.Expand, P.Flip, *_GATHERS)
-# Their slopes are made of their operands' values.
+# Their derivatives are made of their operands' values.
 _READERS = frozenset({P.Mul, P.Div, P.Pow, P.Log, P.Sqrt, P.MatMul, P.Conv})
-_PASSING = frozenset({*VIEWS, P.Identity, P.Fused})
-_DEEPEST_COMPARISON = 3
+_DEEPEST_COMPARISON, _MOST_VIEWS = 3, 8
 
 
-class Scan:
-    """How a pattern looks at the graph. It cannot look behind a seed, whose readers must count."""
+class Scan(Matcher):
+    """The matcher that patterns use. It records what they skip, and sees through views.
+
+    For an elementwise f, `view(f(a, b))` is `f(view(a), view(b))`. So where a pattern asks for f
+    and finds a view of its result, it gets f of the viewed operands. It cannot look behind a value
+    that the derivative is taken with respect to, since all uses of that must count.
+    """
 
     def __init__(self, seeds: Container[Tensor], stop: Container[Tensor], active: set[Tensor]):
-        self._seeds, self._stop, self.active = seeds, stop, active
-        # What the running pattern has looked behind.
+        super().__init__(_Either(seeds, stop), converts_floats)
+        self.active = active
+        # What the running pattern has looked behind, and the views that were built for it.
         self.opened: dict[Tensor, None] = {}
+        self._views: dict[tuple[Node, Tensor], Tensor] = {}
 
-    def node(self, x: Tensor, *kinds: Primitive) -> Node | None:
-        """The node that computes x, if it is of one of these kinds."""
-        passed = []
-        while x not in self._seeds and x not in self._stop:
-            node = x.node
-            passed.append(x)
-            if node.op in kinds:
-                self.opened.update(dict.fromkeys(passed))
-                return node
-            if node.op is P.Fused:
-                x = P.fused_parts(node)[1][_position(x)]
-            elif node.op is P.Identity or (
-                node.op is P.Cast and is_float(x.dtype) and is_float(node.inputs[0].dtype)
-            ):
-                x = node.inputs[0]
-            else:
+    def node(self, x: Tensor, *wanted: Wanted, views: int = _MOST_VIEWS) -> Node | None:
+        found, passed = super().node(x, *wanted), dict[Tensor, None]()
+        for each in self.trail(x):
+            passed[each] = None
+            if each.node is found:
                 break
-        return None
+        view = each.node
+        if found is None and views and view.op.kind in VIEWS and each not in self._barrier:
+            elementwise = (op for op in wanted if isinstance(op, Primitive) and op.elementwise)
+            if inner := self.node(view.inputs[0], *elementwise, views=views - 1):
+                found = Node(
+                    inner.op, tuple(self._viewed(view, t) for t in inner.inputs), inner.attrs
+                )
+                found.outputs = view.outputs
+        if found is not None:
+            self.opened.update(passed)
+        return found
 
-    def operands(self, x: Tensor, *kinds: Primitive) -> Tensors:
-        """The inputs of that node; nothing if there is none."""
-        node = self.node(x, *kinds)
-        return node.inputs if node else ()
-
-    def either_way(self, x: Tensor, kind: Primitive) -> list[Tensors]:
-        """Both orders of the two operands of a commutative node."""
-        pair = self.operands(x, kind)
-        return [pair, pair[::-1]] if len(pair) == 2 else []
+    def _viewed(self, view: Node, x: Tensor) -> Tensor:
+        if (view, x) not in self._views:
+            whole, *others = view.inputs
+            if x.dims == whole.dims:
+                (viewed,) = reapply(view, [x, *others])
+            elif is_scalar(x):
+                viewed = ops.reshape(x, [])
+            else:
+                (viewed,) = reapply(view, [P.Expand(x, shape_of(whole)), *others])
+            self._views[view, x] = viewed
+            self.active.update([viewed] if x in self.active else ())
+        return self._views[view, x]
 
     def unreshaped(self, x: Tensor) -> Tensor:
         """x before the steps that keep its elements in their order."""
-        while node := self.node(x, P.Reshape, P.Assume, P.Transpose):
-            source = node.inputs[0]
-            order = [axis for axis in node.attrs.get("perm", ()) if source.shape[axis] != 1]
-            if order != sorted(order):
-                break
-            x = source
+        while (node := self.node(x, "reshape", P.Transpose)) and keeps_order(node):
+            x = node.inputs[0]
         return x
 
     def behind_views(self, x: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
@@ -82,39 +93,49 @@ class Scan:
         while view := self.node(x, *VIEWS):
             views.append(view)
             x = view.inputs[0]
-
-        def viewed(other: Tensor) -> Tensor:
-            for view in reversed(views):
-                (other,) = reapply(view, [other, *view.inputs[1:]])
-            return other
-
-        return x, viewed
+        return x, lambda t: functools.reduce(lambda t, v: self._viewed(v, t), views[::-1], t)
 
     def same(self, a: Tensor, b: Tensor, depth: int = _DEEPEST_COMPARISON) -> bool:
         """Whether two tensors are one, or were computed twice in the same way."""
         if a is b or (a.dims == b.dims and number(a) is not None and number(a) == number(b)):
             return True
-        op = a.node.op
-        if not depth or not (op.elementwise or op in VIEWS or op is P.Sizes):
-            return False
-        left, right = self.node(a, op), self.node(b, op)
-        return (
-            left is not None
-            and right is not None
-            and left.attrs == right.attrs
-            and len(left.inputs) == len(right.inputs)
-            and all(map(self.same, left.inputs, right.inputs, [depth - 1] * len(left.inputs)))
-        )
+        trails = list(self.trail(a)), list(self.trail(b))
+        if trails[0][-1] is trails[1][-1] and a.dtype == b.dtype:
+            shared = set(trails[0]) & set(trails[1])
+            self.opened.update((t, None) for trail in trails for t in trail if t not in shared)
+            return True
+        for op in dict.fromkeys(trail[-1].node.op for trail in trails) if depth else ():
+            if op.elementwise or op.kind in VIEWS or op is P.Sizes:
+                left, right = self.node(a, op), self.node(b, op)
+                if (
+                    left
+                    and right
+                    and (left.attrs, len(left.inputs)) == (right.attrs, len(right.inputs))
+                ):
+                    return all(
+                        self.same(*pair, depth - 1)
+                        for pair in zip(left.inputs, right.inputs, strict=True)
+                    )
+        return False
 
     def forget(self) -> None:
         """For a statement that holds whatever takes the place of what was looked behind."""
-        self.opened = {}
+        self.opened, self._views = {}, {}
 
     def skipped(self, stated: Tensor, older: Container[Tensor]) -> list[Tensor]:
         """What the running pattern has looked behind, and its statement does not read."""
         stop = _Unopened(older, self.opened)
         read = {x for node in ancestors([stated], stop) for x in node.outputs}
         return [x for x in self.opened if x in self.active and x not in read]
+
+
+@dataclass
+class _Either:
+    first: Container[Tensor]
+    second: Container[Tensor]
+
+    def __contains__(self, tensor: Any) -> bool:
+        return tensor in self.first or tensor in self.second
 
 
 @dataclass
@@ -126,22 +147,14 @@ class _Unopened:
         return tensor in self.older and tensor not in self.opened
 
 
-def _position(x: Tensor) -> int:
-    return next(i for i, output in enumerate(x.node.outputs) if output is x)
-
-
 def widened_as(like: Tensor, x: Tensor) -> Tensor:
     return ops.astype(x, tangent_dtype(like.dtype))
 
 
-def is_scalar(x: Tensor) -> bool:
-    return x.has_rank and x.size == 1
-
-
 def number(x: Tensor) -> float | None:
     """The value of a constant with one element. A weight has none: it may be anything."""
-    known = x.value is not None and x.value.size == 1 and x.value.dtype != object
-    return float(x.value.item()) if known else None  # type: ignore[union-attr]
+    value = constant(x) if is_scalar(x) else None
+    return None if value is None else float(value)
 
 
 def again(y: Tensor) -> Tensor:
@@ -236,7 +249,7 @@ def restated(
         for node in nodes:
             op, y = node.op, node.outputs[0]
             reads_known = not known.keys().isdisjoint(node.inputs)
-            if reads_known and op in _PASSING:
+            if reads_known and (op.kind in VIEWS or op in (P.Identity, P.Fused)):
                 scope.origin = node.origin.derivative(order)
                 _pass_on(node, known)
             reads_known = reads_known and op in _READERS

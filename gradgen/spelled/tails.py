@@ -6,7 +6,8 @@ from ...builder.dtypes import FLOAT32
 from ...builder.files.conventions import SOFTPLUS_IS_LINEAR
 from ...builder.ir.node import Primitive, Tensors
 from ...builder.ir.tensor import Tensor
-from .patterns import Scan, accurate_value, is_scalar, number, statement, widened_as
+from ...builder.match import is_scalar
+from .patterns import Scan, accurate_value, number, statement, widened_as
 
 SIGMOIDS = (P.Sigmoid, P.Logistic)
 # The most by which float32 Erf errs near -1.

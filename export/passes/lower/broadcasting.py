@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ....builder import ops
+from ....builder import match, ops
 from ....builder import primitives as P
 from ....builder.dtypes import FLOAT16, FLOAT32
 from ....builder.ir.sizes import at_least, is_static
@@ -10,7 +10,7 @@ from ....builder.ir.tensor import Tensor
 from ....builder.ir.values import sizes_tensor
 from ..kernel import kernel
 from ..rewriter import Rules, current
-from ..tables import in_derivative, is_for_cpu, is_small, spread, uniform
+from ..tables import in_derivative, is_for_cpu, is_small, spread
 from .slots import is_wide, with_zero_row
 
 RULES = Rules()
@@ -39,9 +39,9 @@ def _select_rows(y: Tensor, condition: Tensor, a: Tensor, b: Tensor) -> Tensor |
     """Where takes 50 ns a row and 2 ns an element. Gather copies a row, or a row of zeros."""
     if not y.has_rank or y.ndim < 2 or not in_derivative() or not _is_worthwhile(y):
         return None
-    x = a if uniform(b) == 0 else b
+    x = a if match.constant(b) == 0 else b
     is_by_rows = condition.shape == (*y.shape[:-1], 1) and y.shape[-1] != 1
-    if not is_by_rows or x.dims != y.dims or 0 not in (uniform(a), uniform(b)):
+    if not is_by_rows or x.dims != y.dims or 0 not in (match.constant(a), match.constant(b)):
         return None
     if not is_wide(y.shape[-1]):
         # Only copies stay: the simplifications would take a plain Expand out again.

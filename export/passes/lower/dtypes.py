@@ -16,9 +16,8 @@ from ..rewriter import Rules, current
 RULES = Rules()
 lowering = RULES.register
 
-_SCATTERS = [P.TakeAdd, P.TakeAlongAdd, P.GatherNDAdd]
+_SCATTERS = P.of_kind("scatter")
 _REDUCTIONS = [P.ReduceSum, P.ReduceProd, P.ReduceMax, P.ReduceMin, P.CumSum]
-_CONTRACTIONS = [P.MatMul, P.Conv, P.ConvInput, P.ConvKernel]
 _ARITHMETIC = [
     op
     for op in vars(P).values()
@@ -35,7 +34,7 @@ def _lacks(primitives: list[Primitive], dtypes: list[DType], wider: DType) -> No
         _WIDER.setdefault(op, {}).update(dict.fromkeys(dtypes, wider))
 
 
-_lacks([*_ARITHMETIC, *_SCATTERS, *_REDUCTIONS, *_CONTRACTIONS], [BFLOAT16], FLOAT32)
+_lacks([*_ARITHMETIC, *_SCATTERS, *_REDUCTIONS, *P.of_kind("product")], [BFLOAT16], FLOAT32)
 _lacks([P.Pad, P.Softmax, P.LogSoftmax, P.Normalize], [BFLOAT16], FLOAT32)
 _lacks([*_SCATTERS, P.CumSum, P.ReduceProd], [FLOAT16], FLOAT32)
 _lacks([P.Where, P.Max, P.Min, P.Pow, P.MatMul, *_REDUCTIONS], _SMALL_INTEGERS, INT32)

@@ -3,7 +3,7 @@
 ScatterElements is safe but slow, so wide rows go through a table of slots instead.
 """
 
-from ....builder import ops
+from ....builder import match, ops
 from ....builder import primitives as P
 from ....builder.dtypes import is_float
 from ....builder.ir import sizes
@@ -12,7 +12,7 @@ from ....builder.ir.sizes import Dim, product
 from ....builder.ir.tensor import Tensor
 from ..kernel import Kernel
 from ..rewriter import Rules, current
-from ..tables import is_for_cpu, uniform
+from ..tables import is_for_cpu
 from ..tune.gathers import along_one_axis
 from .slots import (
     add_by_slots,
@@ -90,7 +90,7 @@ def _scatter_onto(y: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
         node = scattered.node
         if node.op is Kernel and _is_scatter_add(node.attrs["form"]) and x.dims == scattered.dims:
             zeros, *operands = node.inputs
-            if uniform(zeros) == 0 and not current().is_shared(scattered):
+            if match.constant(zeros) == 0 and not current().is_shared(scattered):
                 return Kernel(x, *operands, **node.attrs)
     return None
 

@@ -1,6 +1,6 @@
 """Sums in derivatives, in the forms that are quick and accurate on the CPU."""
 
-from ....builder import ops
+from ....builder import match, ops
 from ....builder import primitives as P
 from ....builder.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64
 from ....builder.ir import sizes
@@ -9,7 +9,7 @@ from ....builder.ir.tensor import Tensor
 from ....builder.ir.values import sizes_tensor
 from ..kernel import kernel
 from ..rewriter import Rules, current
-from ..tables import in_derivative, is_for_cpu, is_small, operands_of, uniform
+from ..tables import in_derivative, is_for_cpu, is_small
 from ..tune.scales import factorings
 
 RULES = Rules()
@@ -48,8 +48,7 @@ def _may_drift(y: Tensor, terms: Dim) -> bool:
 
 def _counts_truths(x: Tensor) -> bool:
     """Sums of a mask are whole numbers, which do not drift."""
-    while x.node.op in (P.Reshape, P.Assume, P.Expand, P.Transpose):
-        x = x.node.inputs[0]
+    x = match.source(x, *match.VIEWS)
     return x.node.op is P.Cast and x.node.inputs[0].dtype == BOOL
 
 
@@ -139,14 +138,14 @@ def _cumsum(y: Tensor, x: Tensor, axis: int, exclusive: bool, reverse: bool) -> 
 def _scale_within_sum(y: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
     """Where a sum is a product with a row of ones, that row can take up a constant factor."""
     for total, scaled in ((a, b), (b, a)) if in_derivative() else ():
-        row_and_terms = operands_of(P.MatMul, (operands_of(P.Reshape, total) or [total])[0])
-        if not row_and_terms or uniform(row_and_terms[0]) != 1 or current().is_shared(total):
+        row_and_terms = match.operands((match.operands(total, P.Reshape) or [total])[0], P.MatMul)
+        if not row_and_terms or match.constant(row_and_terms[0]) != 1 or current().is_shared(total):
             continue
         row, terms = row_and_terms
         for rest, factor in factorings(scaled):
             if (
                 factor.dims == ()
-                and (number := uniform(factor)) is not None
+                and (number := match.constant(factor)) is not None
                 and 1 < abs(number) < 9
             ):
                 weighted = P.MatMul(ops.full(row.shape, number, row.dtype), terms)

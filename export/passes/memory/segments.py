@@ -13,7 +13,6 @@ from ....builder.ir.walk import ancestors
 _NOMINAL_SIZE = 128
 # Each attempt has about 1.4 times as many segments as the one before.
 _ATTEMPTS = 17
-_SCORING = frozenset({P.MatMul, P.Add, P.Sub, P.Mul, P.Div, P.Where, P.Assume, P.Softmax})
 
 
 def _bytes(tensor: Tensor) -> int:
@@ -83,7 +82,8 @@ def segments(nodes: Sequence[Node], residuals: Container[Tensor]) -> Iterator[Se
 def _as_large(node: Node) -> list[Tensor]:
     if node.op is P.MatMul:
         return []
-    return [t for t in node.inputs if t.dims == node.outputs[0].dims and t.node.op in _SCORING]
+    alike = (t for t in node.inputs if t.dims == node.outputs[0].dims)
+    return [t for t in alike if t.node.op.linear or t.node.op is P.Softmax]
 
 
 def asked_for(nodes: Sequence[Node]) -> Iterator[Sequence[Node]]:

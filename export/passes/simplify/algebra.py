@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from ....builder import ops
+from ....builder import match, ops
 from ....builder import primitives as P
 from ....builder.dtypes import BOOL, DType, is_float
 from ....builder.ir.tensor import Tensor
 from ....builder.ir.values import shape_of
-from ..tables import in_derivative, operands_of, simplification, uniform
+from ..tables import in_derivative, simplification
 
 _MAX_EXPANDED_POWER = 8
 
@@ -38,7 +38,7 @@ def _bypass(y: Tensor, *skipped: Tensor, dtype: DType) -> Tensor:
 @simplification(P.Add)
 def _add(y: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
     for x, other in ((a, b), (b, a)):
-        if uniform(other) == 0:
+        if match.constant(other) == 0:
             return _as(y, x)
         if other.node.op is P.Neg and in_derivative():
             return x - other.node.inputs[0]
@@ -47,7 +47,7 @@ def _add(y: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
 
 @simplification(P.Sub)
 def _sub(y: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
-    if uniform(b) == 0:
+    if match.constant(b) == 0:
         return _as(y, a)
     if not in_derivative():
         return None
@@ -55,16 +55,14 @@ def _sub(y: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
         return a + b.node.inputs[0]
     if a.node.op is P.Neg:
         return -(a.node.inputs[0] + b)
-    return _as(y, -b) if uniform(a) == 0 else None
+    return _as(y, -b) if match.constant(a) == 0 else None
 
 
 def _scaling(x: Tensor) -> tuple[Tensor, Any] | None:
     """x as another tensor times a scalar constant."""
     if x.node.op is P.Neg:
         return x.node.inputs[0], -1
-    for inner, factor in (
-        (operands_of(P.Mul, x), operands_of(P.Mul, x)[::-1]) if x.node.op is P.Mul else ()
-    ):
+    for inner, factor in match.either_way(x, P.Mul):
         if factor.dims == () and factor.value is not None and factor.value.dtype != object:
             return inner, factor.value[()]
     return None
@@ -83,7 +81,7 @@ def _rescaled(x: Tensor, factor: Any) -> Tensor | None:
 @simplification(P.Mul)
 def _mul(y: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
     for x, other in ((a, b), (b, a)):
-        factor = uniform(other)
+        factor = match.constant(other)
         if factor is None:
             continue
         if factor == 1:
@@ -97,7 +95,7 @@ def _mul(y: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
 
 @simplification(P.Div)
 def _div(y: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
-    return _as(y, a) if uniform(b) == 1 else _sink_negation(y, a, b)
+    return _as(y, a) if match.constant(b) == 1 else _sink_negation(y, a, b)
 
 
 def _sink_negation(y: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
@@ -123,7 +121,7 @@ def _negate_after_sum(y: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor | N
 @simplification(P.Pow)
 def _whole_power(y: Tensor, x: Tensor, e: Tensor) -> Tensor | None:
     # Pow is twenty times as slow as Mul, and ONNX Runtime's LayerNorm fusion ignores its exponent.
-    exponent = uniform(e)
+    exponent = match.constant(e)
     if exponent is None or not 0 <= exponent <= _MAX_EXPANDED_POWER or exponent % 1:
         return None
     if exponent == 0:
@@ -138,7 +136,7 @@ def _whole_power(y: Tensor, x: Tensor, e: Tensor) -> Tensor | None:
 def _cast(y: Tensor, x: Tensor, dtype: DType) -> Tensor | None:
     if x.dtype == dtype:
         return x
-    for source in operands_of(P.Cast, x):
+    for source in match.operands(x, P.Cast):
         is_widening = (
             is_float(source.dtype)
             and is_float(x.dtype)
@@ -158,7 +156,7 @@ def _not(y: Tensor, x: Tensor) -> Tensor | None:
 def _connective(y: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
     neutral = y.node.op is P.And
     for x, other in ((a, b), (b, a)):
-        truth = uniform(other)
+        truth = match.constant(other)
         if truth is not None:
             return _as(y, x if truth == neutral else other)
     return a if a is b else None
@@ -166,14 +164,14 @@ def _connective(y: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
 
 @simplification(P.Where)
 def _where(y: Tensor, condition: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
-    truth = uniform(condition)
+    truth = match.constant(condition)
     if truth is not None:
         return _as(y, a if truth else b)
-    if a is b or (uniform(a) is not None and uniform(a) == uniform(b)):
+    if a is b or (match.constant(a) is not None and match.constant(a) == match.constant(b)):
         return _as(y, a)
     if condition.node.op is P.Not:
         return P.Where(condition.node.inputs[0], b, a)
-    if a.node.op is P.Neg and uniform(b) == 0 and in_derivative():
+    if a.node.op is P.Neg and match.constant(b) == 0 and in_derivative():
         return -P.Where(condition, a.node.inputs[0], b)
     if a.node.op is P.Where and a.node.inputs[0] is condition:
         return _as(y, P.Where(condition, a.node.inputs[1], b))

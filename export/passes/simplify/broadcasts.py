@@ -2,18 +2,18 @@
 
 from typing import Any
 
-from ....builder import ops
+from ....builder import match, ops
 from ....builder import primitives as P
 from ....builder.ir.node import Primitive
 from ....builder.ir.sizes import product
 from ....builder.ir.tensor import Tensor
 from ....builder.ir.values import shape_of
-from ..tables import operands_of, simplification
+from ..tables import simplification
 
 
 def unexpanded(x: Tensor) -> Tensor | None:
     """What an Expand repeats, if each of its axes provably is either repeated or kept."""
-    for source in operands_of(P.Expand, x)[:1]:
+    for source in match.operands(x, P.Expand)[:1]:
         if source.dims == ():
             return source
         if source.has_rank and x.has_rank:

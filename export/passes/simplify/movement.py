@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from ....builder import ops
+from ....builder import match, ops
 from ....builder import primitives as P
 from ....builder.ir.tensor import Tensor
 from ....builder.ir.values import elements
-from ..tables import operands_of, simplification, uniform
+from ..tables import simplification
 
 
 @simplification(P.Reshape)
@@ -32,8 +32,7 @@ def _transpose(y: Tensor, x: Tensor, perm: tuple[int, ...]) -> Tensor | None:
     if x.node.op is P.Transpose:
         inner = x.node.attrs["perm"]
         return ops.transpose(x.node.inputs[0], [inner[axis] for axis in perm])
-    moved = [axis for axis in perm if x.shape[axis] != 1]
-    return ops.reshape(x, y.shape) if moved == sorted(moved) else None
+    return ops.reshape(x, y.shape) if match.keeps_order(y.node) else None
 
 
 @simplification(P.Flip)
@@ -51,7 +50,7 @@ def _is_whole(y: Tensor, x: Tensor, starts: Tensor) -> bool:
 def _slice(y: Tensor, x: Tensor, starts: Tensor, lengths: Tensor, **attrs: Any) -> Tensor | None:
     if _is_whole(y, x, starts):
         return x
-    padded = operands_of(P.Pad, x)
+    padded = match.operands(x, P.Pad)
     if padded and padded[1] is starts and x.node.attrs == attrs and padded[0].dims == y.dims:
         return padded[0]
     if x.node.op is P.Concat and attrs["axes"] == (axis := x.node.attrs["axis"],):
@@ -85,7 +84,7 @@ def _reduce_nothing(y: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor | Non
 def _take_the_only_slice(
     y: Tensor, x: Tensor, index: Tensor, axis: int, **attrs: Any
 ) -> Tensor | None:
-    is_only = x.shape[axis] == 1 and index.size == 1 and uniform(index) in (0, -1)
+    is_only = x.shape[axis] == 1 and index.size == 1 and match.constant(index) in (0, -1)
     return ops.reshape(x, y.shape) if is_only else None
 
 
@@ -93,7 +92,7 @@ def _take_the_only_slice(
 def _place_one_slice(
     y: Tensor, updates: Tensor, index: Tensor, _length: Tensor, axis: int, **attrs: Any
 ) -> Tensor | None:
-    length, place = y.shape[axis], uniform(index) if index.size == 1 else None
+    length, place = y.shape[axis], match.constant(index) if index.size == 1 else None
     if place is None or not isinstance(length, int) or not -length <= place < length:
         return None
     row = ops.reshape(updates, P.replace_axes(y.shape, [axis], [1]))

@@ -1,14 +1,11 @@
 """Where is ten times as slow as Mul on the CPU. These rewrites avoid it where no NaN can result."""
 
-from ....builder import ops
+from ....builder import match, ops
 from ....builder import primitives as P
-from ....builder.dtypes import is_float
+from ....builder.dtypes import BOOL, is_float
 from ....builder.ir.tensor import Tensor
 from ....builder.ranges import range_of
-from ..tables import in_derivative, is_for_cpu, is_small, tuning, uniform
-
-_COMPARISONS = (P.Less, P.LessOrEqual, P.Equal)
-_CONNECTIVES = (P.And, P.Or, P.Not, P.Expand, P.Reshape, P.Assume, P.Transpose)
+from ..tables import in_derivative, is_for_cpu, is_small, tuning
 
 
 def _expects_finite(condition: Tensor) -> bool:
@@ -17,15 +14,11 @@ def _expects_finite(condition: Tensor) -> bool:
     for _ in range(16):
         if not pending:
             return True
-        node = pending.pop().node
-        if node.op in _CONNECTIVES:
-            pending += node.inputs if node.op.elementwise else node.inputs[:1]
-        elif (
-            node.op is P.IsNaN
-            or node.op is P.Onnx
-            or (node.op in _COMPARISONS and not all(range_of(t).finite for t in node.inputs))
-        ):
+        node = match.source(pending.pop(), "alias", *match.VIEWS).node
+        numbers = [x for x in node.inputs if is_float(x.dtype)]
+        if node.op in (P.IsNaN, P.Onnx) or not all(range_of(x).finite for x in numbers):
             return False
+        pending += (x for x in node.inputs if node.op.elementwise and x.dtype == BOOL)
     return False
 
 
@@ -39,9 +32,9 @@ def _multiply_by_mask(y: Tensor, condition: Tensor, a: Tensor, b: Tensor) -> Ten
         return None
     if not (range_of(a).is_safe and range_of(b).is_safe and _expects_finite(condition)):
         return None
-    if uniform(b) == 0:
+    if match.constant(b) == 0:
         return a * _mask(condition, y)
-    if uniform(a) == 0:
+    if match.constant(a) == 0:
         return b * _mask(~condition, y)
     mask = _mask(condition, y)
     return a * mask + b * (1 - mask)

@@ -8,13 +8,13 @@ import functools
 import itertools
 from collections.abc import Iterator
 
-from ....builder import ops
+from ....builder import match, ops
 from ....builder import primitives as P
 from ....builder.dtypes import FLOAT32, FLOAT64
 from ....builder.ir.tensor import Tensor
 from ....builder.ranges import range_of
 from ..rewriter import current
-from ..tables import in_derivative, spread, tuning, uniform
+from ..tables import in_derivative, spread, tuning
 
 _DEEPEST_PRODUCT = 4
 _MODERATE = 100
@@ -74,15 +74,15 @@ def _common_factor(y: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
 
 def _all_factors(x: Tensor, depth: int = _DEEPEST_PRODUCT) -> tuple[float, list[Tensor]]:
     """A number and tensors whose product is x. What is needed for itself stays whole."""
-    if x.dims == () and uniform(x) is not None:
-        return float(uniform(x)), []
+    if x.dims == () and match.constant(x) is not None:
+        return float(match.constant(x)), []
     if depth and not current().is_shared(x):
         if x.node.op is P.Mul:
             (p, left), (q, right) = (_all_factors(each, depth - 1) for each in x.node.inputs)
             return p * q, left + right
-        if x.node.op is P.Div and x.node.inputs[1].dims == () and uniform(x.node.inputs[1]):
+        if x.node.op is P.Div and x.node.inputs[1].dims == () and match.constant(x.node.inputs[1]):
             number, factors = _all_factors(x.node.inputs[0], depth - 1)
-            return number / float(uniform(x.node.inputs[1])), factors
+            return number / float(match.constant(x.node.inputs[1])), factors
     return 1, [x]
 
 

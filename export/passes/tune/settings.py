@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ....builder import ops
+from ....builder import match, ops
 from ....builder import primitives as P
 from ....builder.dtypes import FLOAT32, FLOAT64
 from ....builder.files.conventions import SOFTPLUS_IS_LINEAR
@@ -19,7 +19,7 @@ from ....builder.ir.node import Primitive, scope
 from ....builder.ir.tensor import Tensor
 from ....builder.ir.walk import ancestors
 from ..kernel import kernel
-from ..tables import in_derivative, is_for_cpu, is_small, operands_of, tuning, uniform
+from ..tables import in_derivative, is_for_cpu, is_small, tuning
 
 # The identity on the condition of an If whose branches are equal where it holds.
 Usual = Primitive("Usual", lambda condition: (condition.dtype, condition.dims))
@@ -30,10 +30,6 @@ _USUAL_EXPONENTS = (2, 3)
 _DEEPEST_EXPONENT = 12
 
 
-def _is_scalar(x: Tensor) -> bool:
-    return x.has_rank and x.size == 1
-
-
 class _Operands:
     """Ends a walk at x and at scalars."""
 
@@ -41,7 +37,7 @@ class _Operands:
         self._x = x
 
     def __contains__(self, tensor: Any) -> bool:
-        return tensor is self._x or _is_scalar(tensor)
+        return tensor is self._x or match.is_scalar(tensor)
 
 
 def _again(y: Tensor, x: Tensor) -> Tensor:
@@ -71,26 +67,29 @@ def _is_logistic(y: Tensor, x: Tensor) -> bool:
     if y.node.op is not P.Div:
         return y.node.op is P.Logistic and y.node.inputs[0] is x
     grown, shifted = y.node.inputs
-    terms = operands_of(P.Add, shifted)
-    capped = operands_of(P.Min, (operands_of(P.Exp, grown) or [grown])[0])
+    terms = match.operands(shifted, P.Add)
+    capped = match.operands((match.operands(grown, P.Exp) or [grown])[0], P.Min)
     if grown.node.op is not P.Exp or len(capped) != 2 or not terms or terms[0] is not grown:
         return False
-    return capped[0] is x and (uniform(terms[1]), uniform(capped[1])) == (1, SOFTPLUS_IS_LINEAR)
+    return capped[0] is x and (match.constant(terms[1]), match.constant(capped[1])) == (
+        1,
+        SOFTPLUS_IS_LINEAR,
+    )
 
 
 @tuning(P.Where)
 def _needless_threshold(y: Tensor, condition: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
     """PyTorch writes softplus as where(x > 20, x, softplus(x)), and both sides are equal there."""
-    compared = operands_of(P.Less, condition)
+    compared = match.operands(condition, P.Less)
     if not compared or b.dims != y.dims or y.dtype not in _SATURATED:
         return None
     threshold, x = compared
     is_value = b.node.op is P.Softplus and a is x is b.node.inputs[0]
-    is_slope = uniform(a) == 1 and _is_logistic(b, x)
-    if not (is_value or is_slope) or not _is_scalar(threshold) or threshold.is_fed:
+    is_slope = match.constant(a) == 1 and _is_logistic(b, x)
+    if not (is_value or is_slope) or not match.is_scalar(threshold) or threshold.is_fed:
         return None
-    if uniform(threshold) is not None:
-        return b if uniform(threshold) >= _SATURATED[y.dtype] else None
+    if match.constant(threshold) is not None:
+        return b if match.constant(threshold) >= _SATURATED[y.dtype] else None
     if y.dtype != FLOAT32 or not _is_worthwhile(y):
         return None
 
@@ -104,12 +103,12 @@ def _needless_threshold(y: Tensor, condition: Tensor, a: Tensor, b: Tensor) -> T
 def _supposing(x: Tensor, number: int, read: set[Tensor], depth: int = _DEEPEST_EXPONENT) -> Any:
     """The number that would fill x if each scalar weight, noted in `read`, were `number`."""
     node, op = x.node, x.node.op
-    if uniform(x) is not None:
-        return np.asarray(uniform(x))
-    if op is P.Weight and _is_scalar(x):
+    if match.constant(x) is not None:
+        return np.asarray(match.constant(x))
+    if op is P.Weight and match.is_scalar(x):
         read.add(x)
         return np.asarray(number, x.dtype)
-    if not depth or op not in (P.Where, P.And, P.Not, P.Equal, P.Sub, P.Mul, P.Cast):
+    if not depth or not op.elementwise:
         return None
     first = _supposing(node.inputs[0], number, read, depth - 1)
     if first is None or (op is P.And and not first):

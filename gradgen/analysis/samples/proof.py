@@ -9,13 +9,11 @@ from ....builder.ir.node import Node, differentiable_inputs
 from ....builder.ir.sizes import Atom, Leaf
 from ....builder.ir.tensor import Tensor
 from ..activity import active_nodes
-from ..axes import kept_axes
 from .facts import Facts, as_line
-from .rules import GATHERS, SCATTERS, after
+from .rules import after
 from .states import REORDERS, Lost, One, Rows, State, along, fitted, joined, simplified, worst
 
 _ADVICE = "Leave batched out, for the full matrix over all samples."
-_REORDERING = (*GATHERS, *SCATTERS, P.Slice, P.Flip)
 
 
 class _Tracker:
@@ -48,9 +46,9 @@ class _Tracker:
         if not losses:
             return after(node, states, self.facts)
         lost = worst(losses)
-        if lost.how == REORDERS and node.op in _REORDERING:
+        if lost.how == REORDERS and node.op.kind in ("gather", "scatter", "selection"):
             # This may put them back in order.
-            axes = zip(self.facts.shape(node.inputs[0]), kept_axes(node, 0), strict=True)
+            axes = zip(self.facts.shape(node.inputs[0]), P.kept_axes(node), strict=True)
             if (self.facts.count, None) in axes:
                 return Lost(lost.node)
         return lost

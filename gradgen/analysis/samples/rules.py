@@ -8,20 +8,17 @@ from ....builder.ir.node import Node
 from ....builder.ir.sizes import Dim, product
 from ....builder.ir.tensor import Tensor
 from ....builder.ir.values import elements
-from ..axes import kept_axes
 from ..indices import index_column, max_pool_of, unaliased
 from .facts import Facts, divides
 from .states import REORDERS, Lost, One, Place, Rows, State, along, fitted, joined, simplified
 
-GATHERS = (P.Take, P.TakeAlong, P.GatherND)
-SCATTERS = (P.TakeAdd, P.TakeAlongAdd, P.GatherNDAdd)
 _DEEPEST_INDEX = 16
 
 
 def after(node: Node, states: list[State], facts: Facts) -> State:
     """The state of the node's result, from those of its inputs, none of which is lost."""
     y = node.outputs[0]
-    if node.op in (P.Reshape, P.Assume):
+    if node.op.kind == "reshape":
         return fitted(states[0], facts.shape(y), facts) if y.has_rank else states[0]
     if node.op is P.Concat:
         return _concatenated(node, states, facts)
@@ -40,7 +37,7 @@ def _from(node: Node, position: int, state: State, facts: Facts) -> State:
     place = state.place(facts.shape(x))
     if not place.axes:
         return One(state.first)
-    targets = [kept_axes(node, position)[axis] for axis in place.axes]
+    targets = [P.kept_axes(node, position)[axis] for axis in place.axes]
     if targets[0] is None or targets != list(range(targets[0], targets[0] + len(targets))):
         return _across(node, position, place, facts) if None in targets else Lost(node)
     may_broadcast = node.op.elementwise or node.op is P.Expand or node.op.summing
@@ -60,11 +57,11 @@ def _from(node: Node, position: int, state: State, facts: Facts) -> State:
 def _across(node: Node, position: int, place: Place, facts: Facts) -> State:
     """The state after an operator that works along the samples."""
     op, shape = node.op, facts.shape(node.inputs[position])
-    if op in GATHERS or op in SCATTERS:
+    if op.kind in ("gather", "scatter"):
         if (pool := max_pool_of(node.inputs[1])) is not None:
             return _pooled(node, pool, place.within(shape), facts)
-        return (_gathered if op in GATHERS else _scattered)(node, place, facts)
-    if op in (P.Slice, P.Pad, P.Flip):
+        return (_gathered if op.kind == "gather" else _scattered)(node, place, facts)
+    if op.kind in ("selection", "placement"):
         return _moved(node, place, facts) if len(place.axes) == 1 else Lost(node)
     is_sure = len(place.axes) == 1 or sizes.is_static(shape[axis] for axis in place.axes)
     if is_sure and op in (P.Conv, P.ConvInput):
@@ -171,7 +168,7 @@ def _index_for(node: Node, axis: int, facts: Facts) -> State:
     counter = _counter(index, facts, axis if is_nd else None)
     if not isinstance(counter, Rows):
         return None
-    shape = facts.shape(node.outputs[0] if node.op in GATHERS else node.inputs[0])
+    shape = facts.shape(node.outputs[0] if node.op.kind == "gather" else node.inputs[0])
     start = axis if node.op in (P.Take, P.TakeAdd) else 0
     outer, inner = product(shape[:start]), product(shape[start + index.ndim - is_nd :])
     return counter._replace(outer=outer * counter.outer, inner=counter.inner * inner)
@@ -211,7 +208,7 @@ def _scattered(node: Node, place: Place, facts: Facts) -> State:
 def _pooled(node: Node, pool: Node, rows: Rows, facts: Facts) -> State:
     """MaxPool indexes the flattened image, yet each winner lies in its own channel."""
     before, result = facts.shape(pool.inputs[0]), facts.shape(pool.outputs[-1])
-    if node.op in SCATTERS:
+    if node.op.kind == "scatter":
         before, result = result, before
     state = fitted(rows, before, facts)
     if node.inputs[0].ndim == 1 and isinstance(state, Rows):

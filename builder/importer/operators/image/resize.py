@@ -8,7 +8,7 @@ import functools
 import math
 from typing import NamedTuple
 
-from .... import ops
+from .... import match, ops
 from .... import primitives as P
 from ....dtypes import FLOAT32, FLOAT64, Array, DType, is_float
 from ....errors import ShapeError
@@ -54,8 +54,7 @@ class _Axis(NamedTuple):
 
 def _stored(scales: Tensor) -> Array | None:
     """Scales set the shape, so unlike other float weights an initializer counts as known."""
-    while scales.node.op is P.Identity:
-        scales = scales.node.inputs[0]
+    scales = match.source(scales)
     if scales.node.op is not P.Weight:
         return known_array(scales)
     note_read(scales)
