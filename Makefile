@@ -97,4 +97,5 @@ bench: $(VENV)/.has-peers
 	$(BIN)/python benchmarks/generator.py
 	$(BIN)/python benchmarks/sparse.py
 	$(BIN)/python benchmarks/checking.py
+	$(BIN)/python benchmarks/debugging.py
 	$(BIN)/python benchmarks/files.py

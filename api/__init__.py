@@ -7,7 +7,7 @@ There is one concept, the symbolic `Tensor`. Derivatives are Tensors too, so the
     Sparse matrices  `sparse_jacobian`, `sparse_hessian`
     Transform        `vmap`, `substitute`, `stop_gradient`, `jvp_rule`, `custom_gradient`
     Write            `save`, `to_onnx`
-    Run and check    `Session`, `check`
+    Run and check    `Session`, `check`, `debug`
     Explain          `explain.integrated_gradients`, `explain.grad_cam`, `explain.smoothgrad`
     Train            `train.save_step`, `train.Trainer`
 
@@ -56,6 +56,7 @@ from .gradgen.sparse.matrices import SparseMatrix
 from .gradgen.vmap import vmap
 from .runtime.check.check import check
 from .runtime.check.report import CheckError, Report
+from .runtime.debug.debug import debug
 from .runtime.device import DeviceArray
 from .runtime.errors import FeedError, ProviderError, ProviderWarning, RunError
 from .runtime.session import Session
@@ -66,7 +67,7 @@ __all__ = [  # noqa: RUF022
     "CheckError", "DTypeError", "DeviceArray", "Error", "FeedError", "Graph", "ModelError",
     "NotDifferentiableError", "ProviderError", "ProviderWarning", "Report", "RunError", "Session",
     "ShapeError", "Size", "Tensor", "UnknownNameError", "UnknownRankError", "check",
-    "custom_gradient", "explain", "grad", "hessian", "hvp", "jacobian", "jvp", "jvp_rule",
+    "custom_gradient", "debug", "explain", "grad", "hessian", "hvp", "jacobian", "jvp", "jvp_rule",
     "laplacian", "linalg", "load", "op", "save", "substitute", "to_onnx", "train", "vmap",
     "SparseMatrix", "sparse_hessian", "sparse_jacobian",
     # The functions on Tensors.

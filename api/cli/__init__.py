@@ -13,7 +13,7 @@ import typer
 
 from ..builder.errors import Error
 from ..builder.files.in_use import protecting_reads
-from . import casadi, demo, derivatives, explaining, inspection, running, train, viewing
+from . import casadi, debugging, demo, derivatives, explaining, inspection, running, train, viewing
 from .terminal import complain, say, warn
 
 app = typer.Typer(
@@ -37,6 +37,7 @@ for _command in (
     train.train_step,
     running.run,
     running.check,
+    debugging.debug,
     inspection.inspect,
     viewing.view,
     demo.demo,

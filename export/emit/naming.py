@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+import onnx
+
 from ...builder.files.conventions import CONSTANT_PREFIX
 from ...builder.ir.node import Origin
 from .steps import Step, Value
@@ -43,7 +45,9 @@ def name_steps(steps: Sequence[Step]) -> dict[Origin, str]:
             main[origin] = step
     labels: dict[Origin, str] = {}
     for origin, step in sorted(main.items(), key=lambda item: not item[0].name):
-        labels[origin] = step.name = names.claim(origin.name or step.op_type)
+        # A node that export writes as other operators, such as Acos in float64, keeps its title.
+        title = origin.op if onnx.defs.has(origin.op) else step.op_type
+        labels[origin] = step.name = names.claim(origin.name or title)
     for step in steps:
         origin = step.origin
         if origin not in labels:

@@ -36,7 +36,7 @@ def _points(orders: Orders, feeds: Mapping[str, Any] | None) -> list[Point]:
         return None if is_usable else "y is empty or not finite."
 
     if feeds is None:
-        sets = made_up_feeds.made_up(orders.inputs, orders.ys, trial)
+        sets = list(made_up_feeds.made_up(orders.inputs, orders.ys, trial))
     else:
         sets = made_up_feeds.resized(orders.inputs, forward.checked(feeds, orders.declared), trial)
     return [Point(orders, forward, each, seed) for seed, each in enumerate(sets)]

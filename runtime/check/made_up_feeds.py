@@ -135,7 +135,7 @@ def _first_usable(attempts: Iterator[Callable[[], Feeds]], trial: Trial) -> Feed
     return problems[0] if problems else "there is no other size."
 
 
-def made_up(inputs: Sequence[Tensor], ys: Sequence[Tensor], trial: Trial) -> list[Feeds]:
+def made_up(inputs: Sequence[Tensor], ys: Sequence[Tensor], trial: Trial) -> Iterator[Feeds]:
     """Feeds that pass `trial`: one set, and one more at another size if there is any."""
     for tensor in inputs:
         is_plain = is_float(tensor.dtype) or is_integer(tensor.dtype) or tensor.dtype == BOOL
@@ -165,8 +165,10 @@ def made_up(inputs: Sequence[Tensor], ys: Sequence[Tensor], trial: Trial) -> lis
             f"cannot make up feeds that suit this model; the first try ended with: {first} Give "
             "feeds (--inputs on the command line)."
         )
+    yield first
     second = _first_usable(attempts(1, settings), trial) if free else ""
-    return [first] if isinstance(second, str) else [first, second]
+    if not isinstance(second, str):
+        yield second
 
 
 def resized(inputs: Sequence[Tensor], feeds: Feeds, trial: Trial) -> list[Feeds]:

@@ -30,14 +30,14 @@ _LEAST_SHARED = 2**12
 _LEAST_MAPPED = 2**24
 # A check takes turns among many sessions. Their idle threads would starve the busy one, and each
 # arena would keep the most memory that its session ever needed.
-_LEAN = {
+LEAN = {
     "session.intra_op.allow_spinning": False,
     "enable_cpu_mem_arena": False,
     "enable_mem_pattern": False,
 }
 
 # Convolutions in float64 read through tables of indices, which would be made once and kept.
-_UNFOLDED = {**_LEAN, "optimization.disable_specified_optimizers": "ConstantFolding"}
+_UNFOLDED = {**LEAN, "optimization.disable_specified_optimizers": "ConstantFolding"}
 
 
 class _Widened(Storage):
@@ -119,12 +119,13 @@ class Program:
             del stored[name]
             code = to_onnx_type(storage.dtype)
             model.graph.input.append(helper.make_tensor_value_info(name, code, storage.shape))
-        self._session = self._opened(Assembled(model, stored), provider)
+        self.assembled = Assembled(model, stored)
+        self._session = self._opened(self.assembled, provider)
         self.input_names = names
 
     def _opened(self, assembled: Assembled, provider: Provider) -> Session:
         model, stored = assembled
-        options = _LEAN if self._weights is None else _UNFOLDED
+        options = LEAN if self._weights is None else _UNFOLDED
         if stored_bytes(stored) < _LEAST_MAPPED:
             for name, storage in stored.items():
                 initializer = model.graph.initializer.add()

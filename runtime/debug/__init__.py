@@ -1,0 +1,1 @@
+"""og.debug: where a NaN comes from, and how large a gradient is layer by layer."""
