@@ -1,7 +1,6 @@
 """Writing a model to a file. Weights go from where they lie straight to the disk."""
 
 import io
-import itertools
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -13,12 +12,12 @@ from onnx import ModelProto, TensorProto
 from ..builder.dtypes import to_onnx_type
 from ..builder.errors import ModelError
 from ..builder.files import wire
-from ..builder.files.external import FileStorage
+from ..builder.files.external import FileStorage, point_at
 from ..builder.files.reading import PROTOBUF_LIMIT
 from ..builder.files.storage import Storage
 from ..builder.files.text import require_room, serialized, text_form
 from ..builder.ir.tensor import Tensor
-from .atomic import replacing, writable_path
+from .atomic import Transaction, writable_path, writing
 from .emit.grouping import group_derivatives
 from .model import assemble
 from .target import TargetName
@@ -43,7 +42,7 @@ def save(
     group: bool = False,
     external_data: bool | None = None,
 ) -> None:
-    """Write the model that `to_onnx` gives. A failure leaves existing files whole.
+    """Write the model that `to_onnx` gives. Whatever happens, `path` holds a whole model.
 
     Args:
         outputs: Names to Tensors.
@@ -73,8 +72,21 @@ def write_model(
     """Write a model that has no initializers of its own, with these. Returns the files."""
     if group:
         group_derivatives(model)
+    with writing() as transaction:
+        add_model(transaction, model, initializers, path, external_data)
+    return transaction.written
+
+
+def add_model(
+    transaction: Transaction,
+    model: ModelProto,
+    initializers: Mapping[str, Storage],
+    path: str | os.PathLike[str],
+    external_data: bool | None = None,
+) -> None:
+    """Write such a model as one of the files of a transaction."""
     target = writable_path(path)
-    data_path = data_file(target, initializers.values())
+    refuse_own_data(target, initializers.values())
     try:
         skeleton = memoryview(model.SerializeToString())
     except EncodeError:
@@ -94,31 +106,29 @@ def write_model(
     require_room(size - _OVERHEAD * len(initializers), path)
     if size > PROTOBUF_LIMIT:
         raise ModelError("the model passes 2 GB, which one file cannot hold. Allow external data.")
-    if not moved:
-        with replacing(path) as (file,):
-            _write(file, target, skeleton, list(itertools.starmap(_inline, initializers.items())))
-        return [target]
-    with replacing(data_path, path) as (data, file):
+    places: dict[str, int] = {}
+
+    def write(file: BinaryIO, location: str = "") -> None:
         entries = [
-            _external(name, storage, data, data_path) if name in moved else _inline(name, storage)
+            _external(name, storage, location, places[name])
+            if name in moved
+            else _inline(name, storage)
             for name, storage in initializers.items()
         ]
         _write(file, target, skeleton, entries)
-    return [target, target.with_name(data_path.name)]
+
+    if moved:
+        data = transaction.model_data(path, write)
+        places |= {n: append_data(data, s) for n, s in initializers.items() if n in moved}
+    else:
+        write(transaction.file(path))
 
 
-def data_file(target: Path, storages: Iterable[Storage]) -> Path:
-    """Where a model written to `target` keeps its external data, if it has any."""
-    model = target.parent.resolve() / target.name
-    # Data files that are read by a model which this write does not replace.
-    in_use = {s.file.path for s in storages if isinstance(s, FileStorage) and s.file.model != model}
-    if model in in_use:
+def refuse_own_data(target: Path, storages: Iterable[Storage]) -> None:
+    if Path(os.path.realpath(target)) in {
+        s.file.path for s in storages if isinstance(s, FileStorage)
+    }:
         raise ModelError(f"{str(target)!r} holds the weights of the model. Choose another path.")
-    path, attempt = model.with_name(f"{model.name}.data"), 0
-    while path.resolve() in in_use:
-        attempt += 1
-        path = model.with_name(f"{model.name}.{attempt}.data")
-    return path
 
 
 def _declaration(name: str, storage: Storage) -> TensorProto:
@@ -138,22 +148,17 @@ def _inline(name: str, storage: Storage) -> _Entry:
     return _entry(proto.SerializeToString() + wire.header(wire.RAW_DATA, storage.nbytes), storage)
 
 
-def append_external(proto: TensorProto, storage: Storage, data: BinaryIO, path: Path) -> None:
-    """Add the numbers to `data`, the draft of `path`, and point `proto` at them."""
-    if path.name != path.name.encode(errors="replace").decode():
-        raise ModelError(f"a model can name its data only in UTF-8. Rename {path.stem!r}.")
+def append_data(data: BinaryIO, storage: Storage) -> int:
+    """Add the numbers to a file of external data, and return their offset."""
     data.write(bytes(-data.tell() % (_ALIGNMENT if storage.nbytes >= _LEAST_ALIGNED else 64)))
-    del proto.external_data[:]
-    proto.data_location = TensorProto.EXTERNAL
-    where = {"location": path.name, "offset": data.tell(), "length": storage.nbytes}
-    for key, value in where.items():
-        proto.external_data.add(key=key, value=str(value))
+    offset = data.tell()
     data.writelines(storage.chunks())
+    return offset
 
 
-def _external(name: str, storage: Storage, data: BinaryIO, path: Path) -> _Entry:
+def _external(name: str, storage: Storage, location: str, offset: int) -> _Entry:
     proto = _declaration(name, storage)
-    append_external(proto, storage, data, path)
+    point_at(proto, location, offset, storage.nbytes)
     return _entry(proto.SerializeToString())
 
 

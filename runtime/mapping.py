@@ -4,7 +4,6 @@ It maps a private copy: writing over the user's file must not change a session t
 """
 
 import mmap
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -13,12 +12,12 @@ from google.protobuf.message import DecodeError
 from onnx import TensorProto
 
 from ..builder.files import wire
-from ..builder.files.external import DataFile
+from ..builder.files.external import DataFile, point_at
+from ..builder.files.references import MENTIONS_EXTERNAL
+from ..export.drafts import scratch_folder
 
-MENTIONS_EXTERNAL = b"\n\x08location"
 LEAST_FILE = 2**25
 _LEAST_TENSOR = _ALIGNMENT = 2**16
-_CHUNK = 2**22
 _DATA = "weights"
 
 
@@ -46,7 +45,7 @@ class Outline:
         self._file, self._size = file, 0
         # Where each of those weights starts and ends in the file, and where it starts in the data.
         self._spans: list[tuple[int, int, int]] = []
-        with file.path.open("rb") as stream:
+        with file.opened() as stream:
             self._data = memoryview(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))
         try:
             self.model = _rewritten(self._data, 0, file.size, wire.GRAPH, self._graph)
@@ -80,27 +79,23 @@ class Outline:
         offset = self._size + -self._size % _ALIGNMENT
         self._spans.append((start, end, offset))
         self._size = offset + end - start
-        pointer = TensorProto(data_location=TensorProto.EXTERNAL)
-        for key, value in {"location": _DATA, "offset": offset, "length": end - start}.items():
-            pointer.external_data.add(key=key, value=str(value))
+        pointer = TensorProto()
+        point_at(pointer, _DATA, offset, end - start)
         return pointer.SerializeToString()
 
     @contextmanager
-    def staged(self) -> Iterator[Path]:
-        """A path to load the model from. A mapping outlasts the file that it was made from."""
+    def staged(self, model: bytes) -> Iterator[Path | None]:
+        """A path to load `model`, this outline, from. A mapping outlasts the file that it is of."""
         with ExitStack() as stack:
             try:
-                folder = stack.enter_context(
-                    tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
-                )
-                path = Path(folder, "model.onnx")
+                folder = stack.enter_context(scratch_folder())
                 with Path(folder, _DATA).open("wb") as data:
                     for start, end, offset in self._spans:
                         data.seek(offset)
-                        for at in range(start, end, _CHUNK):
-                            data.write(self._file.read(at, min(_CHUNK, end - at)))
-                path.write_bytes(self.model)
+                        data.writelines(self._file.chunks(start, end))
+                path = folder / "model.onnx"
+                path.write_bytes(model)
             except OSError:
                 # There is no room for the copy.
-                path = self._file.path
+                path = None
             yield path

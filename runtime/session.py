@@ -1,10 +1,10 @@
 """Running a model on ONNX Runtime."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from onnx import ModelProto, TensorProto
+from onnx import TensorProto
 
 from ..builder.dtypes import Array, from_onnx_type
 from ..builder.errors import DTypeError, Error, ModelError, UnknownNameError, suggestion
@@ -13,7 +13,7 @@ from ..builder.importer.load import load
 from .device import HOST, DeviceArray, Place, copied_to, is_numpy_native, shared_with_host
 from .errors import FeedError, ProviderError, RunError, reason
 from .feeds import Signature, Slot, converted
-from .memory import first_run_options, freeing_at_once, trim_heap
+from .memory import first_run_options, trim_heap
 from .options import SessionOptions, session_options
 from .providers import NAMES, Provider, choose_provider, open_session
 from .source import Model, Source, as_source
@@ -45,7 +45,7 @@ def _with_unknown_ranks(slots: list[Slot], source: Source) -> list[Slot]:
     # ONNX Runtime reports an undeclared rank as rank 0.
     if all(slot.shape != () for slot in slots):
         return slots
-    inputs = ModelProto.FromString(source.structure()).graph.input
+    inputs = source.structure().graph.input
     ranked = {info.name for info in inputs if info.type.tensor_type.HasField("shape")}
     return [slot if slot.name in ranked else slot._replace(shape=None) for slot in slots]
 
@@ -111,23 +111,26 @@ class Session:
             "enable_mem_pattern": not self._source.is_large,
         }
 
-    def _open(self) -> Any:
+    def _open(self, edit: Callable[[bytes], bytes] | None = None) -> Any:
         source, (_, device_id, threads, tf32, given) = self._source, self._options
-        defaults = self._default_options()
-        if source.path is not None and isinstance(source.loadable, bytes):
-            defaults[_EXTERNAL_FOLDER] = source.path.parent
-        with session_options(given, defaults, threads) as options, ExitStack() as stack:
-            # A model that the runtime saves must not point at a copy which is soon gone.
-            is_saved = bool(options.optimized_model_filepath)
-            model = source.loadable if is_saved else stack.enter_context(source.for_loading())
-            if source.is_staged:
-                stack.enter_context(freeing_at_once())
-            try:
-                session = open_session(model, options, self.provider, device_id, tf32)
-            except Exception as failure:
-                # Our reader says more about a damaged file than ONNX Runtime does.
-                load(source.path or source.loadable)
-                raise ModelError(f"ONNX Runtime cannot load the model: {reason(failure)}") from None
+
+        def opener(model: bytes | Path) -> Any:
+            defaults = self._default_options()
+            if isinstance(model, bytes) and source.path is not None:
+                defaults[_EXTERNAL_FOLDER] = source.path.parent
+            with session_options(given, defaults, threads) as options:
+                try:
+                    return open_session(model, options, self.provider, device_id, tf32)
+                except Exception as failure:
+                    # Our reader says more about a damaged file than ONNX Runtime does.
+                    load(source.path or source.content())
+                    cause = reason(failure)
+                    raise ModelError(f"ONNX Runtime cannot load the model: {cause}") from None
+
+        # A model that the runtime saves must not point at a copy which is soon gone.
+        with session_options(given, {}, threads) as asked:
+            may_map = not asked.optimized_model_filepath
+        session = source.open(opener, may_map, edit)
         if NAMES[self.provider] not in session.get_providers():
             raise ProviderError(
                 f"{NAMES[self.provider]} did not start for this model. Choose the provider 'cpu'."

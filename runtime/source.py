@@ -1,27 +1,34 @@
 """A model in the form that ONNX Runtime loads, and that a Session pickles."""
 
+import functools
 import os
-import tempfile
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+import weakref
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
+from zlib import crc32
 
+from google.protobuf.message import DecodeError
 from onnx import ModelProto
 
 from ..builder.errors import DTypeError, ModelError
-from ..builder.files.external import DataFile
+from ..builder.files.external import DataFile, DataFolder, external_tensors
+from ..builder.files.in_use import note_read
 from ..builder.files.reading import PROTOBUF_LIMIT, read
+from ..builder.files.references import MENTIONS_EXTERNAL
 from ..builder.files.text import text_form
 from ..builder.importer.load import load
 from ..builder.ir.tensor import Tensor
+from ..export.drafts import clear_scratch_once, scratch_folder
 from ..export.model import to_onnx
 from ..export.target import TargetName
 from ..export.write import save
 from .errors import reason
-from .mapping import LEAST_FILE, MENTIONS_EXTERNAL, Outline
+from .mapping import LEAST_FILE, Outline
 
 Model: TypeAlias = str | os.PathLike[str] | bytes | ModelProto | Mapping[str, Tensor]
+_T = TypeVar("_T")
 
 
 class Source:
@@ -33,67 +40,94 @@ class Source:
     """
 
     def __init__(
-        self, data: bytes | None, path: Path | None = None, unused: tuple[str, ...] = ()
+        self, data: bytes | DataFile, path: Path | None = None, unused: tuple[str, ...] = ()
     ) -> None:
-        self.path, self.unused = path, unused
-        self.scratch: tempfile.TemporaryDirectory[str] | None = None
-        self._data: bytes | DataFile
-        if data is None:
-            assert path is not None
-            # While it is open, the file can be pickled even if it has been deleted or replaced.
-            self._data = DataFile(path, path, keep_open=os.name != "nt")
-        else:
-            self._data = data
-        self._outline = None if isinstance(self._data, bytes) else Outline.of(self._data)
+        # While they are open, files can be pickled even if they have been deleted or replaced.
+        self._data, self.path, self.unused = data, path, unused
+        self.is_scratch = False
+        self._outline = None if isinstance(data, bytes) else Outline.of(data)
+        self.folder = DataFolder(path, None if isinstance(data, bytes) else data)
+        if self._outline is None and MENTIONS_EXTERNAL in (content := self.content()):
+            # This refuses files outside the model's folder, which older runtimes would read.
+            for tensor in external_tensors(self._parsed(content)):
+                self.folder.storage(tensor)
 
-    @property
-    def loadable(self) -> bytes | Path:
-        return self._data if isinstance(self._data, bytes) else self._data.path
+    def _parsed(self, content: bytes) -> ModelProto:
+        try:
+            return ModelProto.FromString(content)
+        except DecodeError:
+            # Our reader says what is wrong with it.
+            return read(self.path or content).model
 
     def content(self) -> bytes:
         return self._data if isinstance(self._data, bytes) else self._data.read(0, self._data.size)
 
-    def structure(self) -> bytes:
+    def structure(self) -> ModelProto:
         """The model, perhaps without the numbers of its large weights."""
-        return self._outline.model if self._outline else self.content()
+        return self._parsed(self._outline.model if self._outline else self.content())
 
-    def for_loading(self) -> AbstractContextManager[bytes | Path]:
-        # Windows would keep the copy, since it deletes no file that is mapped.
-        if self._outline is None or os.name == "nt":
-            return nullcontext(self.loadable)
-        return self._outline.staged()
+    def open(
+        self,
+        opener: Callable[[bytes | Path], _T],
+        may_map: bool,
+        edit: Callable[[bytes], bytes] | None = None,
+    ) -> _T:
+        """Have `opener` load this version of the model, whatever has been saved to its path since.
 
-    @property
-    def is_staged(self) -> bool:
-        return self._outline is not None
+        Args:
+            may_map: Whether `opener` may be given a copy that is soon gone.
+            edit: Changes the nodes of the serialized model first.
+        """
+        data = self._data
+        with ExitStack() as stack:
+            # Windows would keep the copy, since it deletes no file that is mapped.
+            if self._outline and may_map and os.name != "nt":
+                model = edit(self._outline.model) if edit else self._outline.model
+                if copy := stack.enter_context(self._outline.staged(model)):
+                    return opener(copy)
+        if edit or isinstance(data, bytes):
+            opened = opener(edit(self.content()) if edit else self.content())
+        else:
+            opened = opener(data.path)
+            if not data.is_in_place:
+                opened = opener(self.content())
+        for file in self.folder.files.values():
+            file.require_in_place()
+        return opened
 
     @property
     def is_large(self) -> bool:
         size = len(self._data) if isinstance(self._data, bytes) else self._data.size
-        return size >= LEAST_FILE or self.mentions_external_data
+        return size >= LEAST_FILE or bool(self.folder.files)
 
-    @property
-    def mentions_external_data(self) -> bool:
-        return self._outline is None and MENTIONS_EXTERNAL in self.content()
+    @functools.cached_property
+    def _checksums(self) -> dict[str, int]:
+        """Of the external data. Another machine may hold the same files with other dates."""
+        return {
+            name: functools.reduce(lambda crc, more: crc32(more, crc), file.chunks(0, file.size), 0)
+            for name, file in self.folder.files.items()
+        }
 
     def __reduce__(self) -> Any:
-        if self.scratch is not None:
+        if self.is_scratch:
             raise ModelError(
                 "a Session of over 2 GB pickles only if it was made from a file. Write the model "
                 "with og.save to a folder that every machine can read."
             )
-        return _unpickled, (self.content(), self.path, self.unused)
+        return _unpickled, (self.content(), self.path, self.unused, self._checksums)
 
 
-def _unpickled(data: bytes, path: Path | None, unused: tuple[str, ...]) -> Source:
-    is_still_there = path is not None and os.path.isfile(path) and path.read_bytes() == data
-    return Source(None if is_still_there else data, path, unused)
-
-
-def _checked(source: Source) -> Source:
-    if source.mentions_external_data:
-        # Older versions of ONNX Runtime would read a file outside the model's folder.
-        read(source.loadable)
+def _unpickled(
+    data: bytes, path: Path | None, unused: tuple[str, ...], checksums: dict[str, int]
+) -> Source:
+    file = DataFile(path) if path is not None and os.path.isfile(path) else None
+    is_still_there = file is not None and file.size == len(data) and file.read(0, file.size) == data
+    source = Source(file if file and is_still_there else data, path, unused)
+    if source._checksums != checksums:
+        raise ModelError(
+            f"cannot unpickle a Session of {str(path)!r}: its external data has changed since the "
+            "Session was made. Make a new Session, and save each version under a name of its own."
+        )
     return source
 
 
@@ -102,11 +136,12 @@ def _from_file(path: str | os.PathLike[str]) -> Source:
         if not os.path.isfile(path) or os.path.getsize(path) > PROTOBUF_LIMIT:
             # It cannot be a model, and the reader says what it is.
             read(path)
-        source = Source(None, Path(path).absolute())
+        file = DataFile(Path(path).absolute())
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
         raise ModelError(f"cannot read {os.fspath(path)!r}: {cause}. Check the path.") from None
-    return _checked(source)
+    note_read(path, "the model")
+    return Source(file, file.path)
 
 
 def _serialized(model: ModelProto) -> bytes:
@@ -124,23 +159,25 @@ def _from_tensors(outputs: Mapping[str, Tensor], target: TargetName) -> Source:
         source = Source(_serialized(to_onnx(outputs, target=target)))
     except ModelError:
         # Weights that a ModelProto cannot hold have to go through a file.
-        scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
-        path = Path(scratch.name, "model.onnx")
-        save(outputs, path, target=target)
-        source = Source(None, path)
-        source.scratch = scratch
+        with ExitStack() as stack:
+            path = stack.enter_context(scratch_folder()) / "model.onnx"
+            save(outputs, path, target=target)
+            source = Source(DataFile(path), path)
+            weakref.finalize(source, stack.pop_all().close)
+        source.is_scratch = True
     graphs = {tensor.graph for tensor in outputs.values()}
     source.unused = tuple(name for graph in graphs if graph for name in graph.inputs)
     return source
 
 
 def as_source(model: Model | Source, target: TargetName) -> Source:
+    clear_scratch_once()
     if isinstance(model, Source):
         return model
     if isinstance(model, str | os.PathLike):
         return _from_tensors(load(model).outputs, target) if text_form(model) else _from_file(model)
     if isinstance(model, bytes | ModelProto):
-        return _checked(Source(model if isinstance(model, bytes) else _serialized(model)))
+        return Source(model if isinstance(model, bytes) else _serialized(model))
     if isinstance(model, Mapping):
         return _from_tensors(model, target)
     raise DTypeError(

@@ -27,7 +27,7 @@ from .tables import read_csv
 
 Arrays: TypeAlias = Mapping[str, Array]
 
-_FORMATS = 'Give an .npz, .npy, .pb, .safetensors or .csv file, or JSON such as {"x": [[1, 2]]}.'
+_FORMATS = 'Give an .npz, .npy, .pb, .safetensors, .csv or .tsv file, or JSON like {"x": [[1, 2]]}.'
 _UNREADABLE = (
     *(ValueError, EOFError, RuntimeError, TypeError, TokenError, ModelError, DecodeError),
     *(zipfile.BadZipFile, zlib.error, csv.Error, safetensors.SafetensorError),
@@ -95,8 +95,8 @@ def read_arrays(path: str) -> Any:
                 return _read_npz(file, what)
             if start.startswith(b"\x80"):
                 raise FeedError(f"{what} is a pickle, and those are never loaded. {_FORMATS}")
-            if suffix == ".csv":
-                return read_csv(file.read(), what)
+            if suffix in (".csv", ".tsv"):
+                return read_csv(file.read(), what, "\t" if suffix == ".tsv" else None)
             return json.loads(file.read(), object_pairs_hook=without_repeats)
     except FeedError:
         raise

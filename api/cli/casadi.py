@@ -16,9 +16,9 @@ from ..builder.files.external import FileStorage
 from ..builder.graph import Graph
 from ..builder.ir.sizes import Dim
 from ..builder.ir.tensor import Tensor
-from ..export.atomic import writable_path
+from ..export.atomic import writable_path, writing
 from ..export.model import assemble
-from ..export.write import write_model
+from ..export.write import add_model
 from ..gradgen.derivatives import grad, jvp
 from ..gradgen.matrices import jacobian
 from ..gradgen.vmap import vmap
@@ -140,8 +140,9 @@ def casadi(
             )
             for kind, each in functions.items()
         }
-    for path, (proto, initializers) in files.items():
-        write_model(proto, initializers, path, external_data=False)
+    with writing() as transaction:
+        for path, (proto, initializers) in files.items():
+            add_model(transaction, proto, initializers, path, external_data=False)
     table("Wrote", [(str(path), byte_count(path.stat().st_size)) for path in files])
     if any(isinstance(w.node.attrs["storage"], FileStorage) for w in loaded.weights.values()):
         warn(

@@ -23,7 +23,7 @@ Inputs = Annotated[
         "-i",
         metavar="FEEDS",
         help="Arrays by name in .npz, .json, .pb or .safetensors, or NAME=FILE for one array, "
-        "also in .npy or .csv. Repeats.",
+        "also in .npy, .csv or .tsv. Repeats.",
     ),
 ]
 

@@ -1,7 +1,6 @@
 """The commands that run a model."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -9,10 +8,6 @@ import numpy as np
 from typer import Exit, Option
 
 from ..builder.dtypes import Array
-from ..builder.errors import ModelError
-from ..builder.files.in_use import note_read
-from ..builder.files.reading import read
-from ..builder.files.structure import settle
 from ..runtime.check.check import check as check_orders
 from ..runtime.check.report import CheckError
 from ..runtime.session import Session
@@ -39,16 +34,6 @@ def show_arrays(arrays: Mapping[str, Array]) -> None:
         say(f"{plain(name)}: {array.dtype} {list(array.shape)}\n  {numbers}")
 
 
-def _note_files(model: Path, output: Path) -> None:
-    """ONNX Runtime reads a model's files itself, so find them as our reader would."""
-    if output.exists():
-        note_read(model, "the model")
-        # Whether the model is sound is for ONNX Runtime to say.
-        with suppress(ModelError):
-            contents = read(model)
-            settle(contents.model.graph, contents.folder)
-
-
 def run(
     model: Model,
     inputs: Inputs = None,
@@ -65,8 +50,6 @@ def run(
 ) -> None:
     """Run a model, and print or save its outputs."""
     with progress(f"Loading {model}"):
-        if output is not None:
-            _note_files(model, output)
         session = Session(model, provider.value)
     feeds = read_feeds(inputs or [], [session._slots[name] for name in session.input_names])
     if output is not None:

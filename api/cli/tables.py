@@ -1,4 +1,4 @@
-"""A feed as CSV: numbers, under one row of column names at most."""
+"""A feed as CSV or TSV: numbers, under one row of column names at most."""
 
 import csv
 import io
@@ -46,19 +46,30 @@ def _lines(text: str, separator: str) -> list[tuple[int, list[str]]]:
     # Some programs end every cell with the separator.
     if not any(cells[-1] for _, cells in lines):
         lines = [(number, cells[:-1]) for number, cells in lines]
-    has_header = lines and all(map(_is_column_name, lines[0][1]))
-    return lines[1:] if has_header else lines
+    return lines
 
 
-def read_csv(data: bytes, what: str) -> Table:
-    # Only a header holds more than ASCII, so its encoding does not matter.
-    text = decoded(data, "replace")
+def _separator(text: str) -> str:
     last_line = next((line for line in text.splitlines()[::-1] if line.strip()[:1] not in "#"), "")
-    separator = next((each for each in ";,\t" if each in last_line), ",")
     # A comma beside a tab is a decimal comma, unless the tab only pads the cell.
     if re.search(r"\d\t+[\d+.-]", last_line):
-        separator = "\t"
+        return "\t"
+    return next((each for each in ";,\t" if each in last_line), ",")
+
+
+def _may_be_numbered_header(rows: list[list[int | float | None]]) -> bool:
+    """pandas names unnamed columns 0, 1, 2, and writes every float of a column with its point."""
+    first, *rest = rows
+    counts = first == list(range(len(first))) and all(type(cell) is int for cell in first)
+    return counts and any(set(map(type, column)) == {float} for column in zip(*rest, strict=True))
+
+
+def read_csv(data: bytes, what: str, separator: str | None = None) -> Table:
+    # Only a header holds more than ASCII, so its encoding does not matter.
+    text = decoded(data, "replace")
+    separator = separator or _separator(text)
     lines = _lines(text, separator)
+    header = lines.pop(0)[1] if lines and all(map(_is_column_name, lines[0][1])) else None
     rows: list[list[int | float | None]] = []
     for number, cells in lines:
         row = list(map(_number, cells))
@@ -68,6 +79,12 @@ def read_csv(data: bytes, what: str) -> Table:
                 f"{row.index(None) + 1}, which is not a number. Save numbers only, with decimal "
                 "points, under one row of column names at most."
             )
+        if header and len(row) != len(header):
+            raise FeedError(
+                f"line {number} of {what} has {len(row)} numbers, and its header {len(header)} "
+                "names. If the numbers have decimal commas or group thousands, save them plainly, "
+                "as in 1234.5. Otherwise give each column one name."
+            )
         if rows and len(row) != len(rows[0]):
             raise FeedError(
                 f"line {number} of {what} has {len(row)} numbers, and the rows before it "
@@ -76,6 +93,12 @@ def read_csv(data: bytes, what: str) -> Table:
         rows.append(row)
     if not rows:
         raise FeedError(f"{what} has no row of numbers. Save one, with commas between them.")
+    if _may_be_numbered_header(rows):
+        raise FeedError(
+            f"line {lines[0][0]} of {what} is {separator.join(lines[0][1])!r:.60}, above decimals, "
+            "so it may be data or the header that pandas gives to unnamed columns. If it is a "
+            "header, delete it or save with header=False. If it is data, write its 0 as 0.0."
+        )
     pointed = [(number, cell) for number, cells in lines for cell in cells if "." in cell]
     if separator != "," and pointed and all(_GROUPED.fullmatch(cell) for _, cell in pointed):
         raise FeedError(

@@ -17,10 +17,10 @@ from onnx import ModelProto
 from ..builder.dtypes import Array, DType, from_onnx_type
 from ..builder.errors import ModelError
 from ..builder.ir.tensor import Tensor
-from ..export.atomic import replacing, writable_path
+from ..export.atomic import replacing, writable_path, writing
 from ..export.model import assemble
 from ..export.target import TargetName
-from ..export.write import write_model
+from ..export.write import add_model
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Layout: TypeAlias = dict[str, tuple[DType, tuple[int, ...]]]
@@ -135,11 +135,9 @@ def write_step(
     entry = next((each for each in model.metadata_props if each.key == _KEY), None)
     text = _encoded(header, **{key: value for key, value in parts._asdict().items() if value})
     (model.metadata_props.add(key=_KEY) if entry is None else entry).value = text
-    # The state takes its place only once the step has been written too.
-    with replacing(state_path(path)) as (file,):
-        file.write(_serialized(state, header))
-        file.flush()
-        write_model(model, initializers, path)
+    with writing() as transaction:
+        add_model(transaction, model, initializers, path)
+        transaction.file(state_path(path)).write(_serialized(state, header))
 
 
 def read_step(model: ModelProto, path: PathLike) -> tuple[Header, Parts, Layout]:

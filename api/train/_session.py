@@ -6,12 +6,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from google.protobuf.message import DecodeError
 from onnx import ModelProto
 
 from ..builder.dtypes import Array
 from ..builder.errors import ModelError
-from ..builder.files.reading import read
 from ..runtime.device import DeviceArray
 from ..runtime.errors import FeedError, RunError
 from ..runtime.session import Session
@@ -35,18 +33,14 @@ def open_step(path: PathLike) -> tuple[Source, ModelProto]:
     if not isinstance(path, str | os.PathLike):
         raise ModelError(f"a step is given by its path, not as a {type(path).__name__}.")
     source = as_source(path, "portable")
-    try:
-        return source, ModelProto.FromString(source.structure())
-    except DecodeError:
-        # Our reader says what is wrong with it.
-        return source, read(path).model
+    return source, source.structure()
 
 
 class StepSession(Session):
     def _default_options(self) -> dict[str, Any]:
         # From the second run on, a pattern takes one large block beside what the first run took.
         options = super()._default_options() | {"enable_mem_pattern": False}
-        if _matrix_bytes(ModelProto.FromString(self._source.structure())) > _MOST_COPIED:
+        if _matrix_bytes(self._source.structure()) > _MOST_COPIED:
             # Folding its transpose or packing it would copy each frozen matrix, once for each pass.
             options["session.disable_prepacking"] = True
             options["optimization.disable_specified_optimizers"] = "ConstantFolding"

@@ -1,35 +1,28 @@
 """Putting trained weights into a model file, and changing nothing else."""
 
 import os
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import BinaryIO
 
 import numpy as np
 from onnx import TensorProto, numpy_helper
 
 from ..builder.dtypes import HALVES, Array, tangent_dtype
 from ..builder.errors import ModelError
+from ..builder.files.external import external_tensors, point_at
 from ..builder.files.reading import read
 from ..builder.files.storage import ArrayStorage, Storage
 from ..builder.files.text import declared_in, serialized
 from ..builder.graph import Graph
 from ..builder.importer.load import load
-from ..export.atomic import replacing, writable_path
-from ..export.write import append_external, data_file
+from ..export.atomic import writable_path, writing
+from ..export.write import append_data, refuse_own_data
 from ._files import Parts, PathLike
 from ._lora.adapters import factor_names
 from ._lora.writing import Merging
 from ._weights.identity import weights_digest
 
 _NUMBERS = ("float_data", "int32_data", "double_data")
-
-
-def _tensors(message: Any) -> Iterator[TensorProto]:
-    """Every tensor in a model: also those of attributes, subgraphs and functions."""
-    for field, value in message.ListFields():
-        if field.message_type is not None:
-            for each in value if hasattr(value, "extend") else [value]:
-                yield from [each] if isinstance(each, TensorProto) else _tensors(each)
 
 
 def _fitted(name: str, array: Array, old: Storage | None, model: PathLike) -> Array:
@@ -103,13 +96,18 @@ def write_back(
                 tensor.ClearField(field)
             tensor.raw_data = numpy_helper.from_array(new).raw_data
 
-    external = [(t, folder.storage(t)) for t in _tensors(model) if t.data_location == t.EXTERNAL]
-    if not external:
-        with replacing(path) as (file,):
-            file.write(serialized(model, path))
-        return
-    data_path = data_file(target, [storage for _, storage in external])
-    with replacing(data_path, path) as (data, file):
-        for tensor, old in external:
-            append_external(tensor, replaced.get(id(tensor), old), data, data_path)
+    external = [(tensor, folder.storage(tensor)) for tensor in external_tensors(model)]
+    refuse_own_data(target, [storage for _, storage in external])
+    offsets: list[int] = []
+
+    def write(file: BinaryIO, location: str = "") -> None:
+        for (tensor, old), offset in zip(external, offsets, strict=True):
+            point_at(tensor, location, offset, old.nbytes)
         file.write(serialized(model, path))
+
+    with writing() as transaction:
+        if external:
+            data = transaction.model_data(path, write)
+            offsets += [append_data(data, replaced.get(id(t), old)) for t, old in external]
+        else:
+            write(transaction.file(path))

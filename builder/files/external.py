@@ -1,11 +1,14 @@
 """External data: weights that stay in their file until they are written or asked for."""
 
+import itertools
 import os
 import stat
-import threading
+import sys
 import weakref
 from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from typing import Any, BinaryIO
 
 from onnx import TensorProto
 
@@ -14,45 +17,97 @@ from .in_use import note_read
 from .storage import RawStorage
 
 _CHUNK = 2**23
-# An open file keeps its content when a save replaces it. But some models have a file for every
-# weight, and Windows does not replace an open file.
-_KEPT_OPEN = 0 if os.name == "nt" else 16
+# Systems read less than 2 GB in one call.
+_MOST_AT_ONCE = 2**30
+# Some models have a file for every weight, and a process can keep only so many open.
+_KEPT_OPEN = 16
 
 
 def _identity(status: os.stat_result) -> tuple[int, ...]:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-class DataFile:
-    """A data file as it was when its model was loaded."""
+def point_at(proto: TensorProto, location: str, offset: int, length: int) -> None:
+    """Make `proto` refer to external data."""
+    del proto.external_data[:]
+    proto.data_location = TensorProto.EXTERNAL
+    for key, value in {"location": location, "offset": offset, "length": length}.items():
+        proto.external_data.add(key=key, value=str(value))
 
-    def __init__(self, path: Path, model: Path, keep_open: bool) -> None:
-        self.path, self.model = path, model
-        status = path.stat()
-        if not stat.S_ISREG(status.st_mode):
+
+def external_tensors(message: Any) -> Iterator[TensorProto]:
+    """Those of a model: also in its attributes, subgraphs and functions."""
+    for field, value in message.ListFields():
+        if field.message_type is not None and field.name != "value_info":
+            for each in value if hasattr(value, "extend") else [value]:
+                if not isinstance(each, TensorProto):
+                    yield from external_tensors(each)
+                elif each.data_location == TensorProto.EXTERNAL:
+                    yield each
+
+
+def _read_at(file: BinaryIO, offset: int, length: int) -> bytes:
+    if sys.platform == "win32":
+        file.seek(offset)
+        return file.read(length)
+    # Threads and forked processes share the position of an open file, so it is never used.
+    starts = range(offset, offset + length, _MOST_AT_ONCE)
+    sizes = (min(_MOST_AT_ONCE, offset + length - start) for start in starts)
+    return b"".join(map(os.pread, itertools.repeat(file.fileno()), sizes, starts))
+
+
+class DataFile:
+    """A file as it was when a model was loaded."""
+
+    def __init__(self, path: Path, keep_open: bool = True) -> None:
+        self.path = path
+        if not stat.S_ISREG(path.stat().st_mode):
             raise ModelError(f"the external data {str(path)!r} is not a file. Restore the file.")
-        self.size, self._identity = status.st_size, _identity(status)
-        self._lock = threading.Lock()
-        self._file = path.open("rb") if keep_open else None
+        # An open file keeps its content when a save replaces it, but Windows would refuse the save.
+        self._file = path.open("rb") if keep_open and sys.platform != "win32" else None
         if self._file:
             weakref.finalize(self, self._file.close)
+        self._status = os.fstat(self._file.fileno()) if self._file else path.stat()
+        self.size = self._status.st_size
 
-    def read(self, offset: int, length: int) -> bytes:
+    @contextmanager
+    def opened(self) -> Iterator[BinaryIO]:
+        """The open file, whose position others may share. The block fails if it has changed."""
         try:
-            with self._lock:
-                file = self._file or self.path.open("rb")
-                try:
-                    file.seek(offset)
-                    data = file.read(length)
-                    if _identity(os.fstat(file.fileno())) == self._identity:
-                        return data
-                finally:
-                    if file is not self._file:
-                        file.close()
+            with nullcontext(self._file) if self._file else self.path.open("rb") as file:
+                yield file
+                if _identity(os.fstat(file.fileno())) == _identity(self._status):
+                    return
             cause = "it has changed since the model was loaded"
         except OSError as error:
             cause = str(error.strerror)
         raise ModelError(f"cannot read {str(self.path)!r}: {cause}. Load the model again.")
+
+    def read(self, offset: int, length: int) -> bytes:
+        with self.opened() as file:
+            return _read_at(file, offset, length)
+
+    def chunks(self, start: int, end: int) -> Iterator[bytes]:
+        for offset in range(start, end, _CHUNK):
+            yield self.read(offset, min(_CHUNK, end - offset))
+
+    @property
+    def is_in_place(self) -> bool:
+        """Whether its path has led to this very file all along."""
+        try:
+            now = self.path.stat()
+        except OSError:
+            return False
+        # A save that failed may have taken it away and put it back, which only ctime shows.
+        is_unmoved = now.st_ctime_ns == self._status.st_ctime_ns
+        return is_unmoved and _identity(now) == _identity(self._status)
+
+    def require_in_place(self) -> None:
+        if not self.is_in_place:
+            raise ModelError(
+                f"{str(self.path)!r} was replaced while it was being loaded, so its parts may "
+                "belong to two versions. Load it again."
+            )
 
 
 class FileStorage(RawStorage):
@@ -70,17 +125,19 @@ class FileStorage(RawStorage):
         return self.file.read(self._offset, self.nbytes)
 
     def chunks(self) -> Iterator[bytes]:
-        end = self._offset + self.nbytes
-        for start in range(self._offset, end, _CHUNK):
-            yield self.file.read(start, min(_CHUNK, end - start))
+        return self.file.chunks(self._offset, self._offset + self.nbytes)
 
 
 class DataFolder:
-    """Finds the external data of the model at `model`; None stands for a model in memory."""
+    """Finds the external data of the model at `model`; None stands for a model in memory.
 
-    def __init__(self, model: Path | None) -> None:
-        self._model = model
-        self._files: dict[str, DataFile] = {}
+    Args:
+        origin: The file that the model was read from, which must stay while its data is opened.
+    """
+
+    def __init__(self, model: Path | None, origin: DataFile | None = None) -> None:
+        self._model, self.origin = model, origin
+        self.files: dict[str, DataFile] = {}
 
     def storage(self, proto: TensorProto) -> FileStorage:
         entries = {entry.key: entry.value for entry in proto.external_data}
@@ -94,9 +151,14 @@ class DataFolder:
                 f"tensor {proto.name!r} has external data, but no valid location, offset and "
                 "length. The file is damaged: export it again."
             ) from None
-        if location not in self._files:
-            self._files[location] = self._open(location)
-        return FileStorage(proto, self._files[location], offset, length)
+        if location not in self.files:
+            try:
+                self.files[location] = self._open(location)
+            finally:
+                # A save replaces a model before it touches the data that the model referred to.
+                if self.origin:
+                    self.origin.require_in_place()
+        return FileStorage(proto, self.files[location], offset, length)
 
     def _open(self, location: str) -> DataFile:
         model = self._model
@@ -117,7 +179,7 @@ class DataFolder:
             )
         note_read(path, "the weights of the model")
         try:
-            return DataFile(path, folder / model.name, len(self._files) < _KEPT_OPEN)
+            return DataFile(path, len(self.files) < _KEPT_OPEN)
         except OSError as error:
             raise ModelError(
                 f"cannot read the model's external data {location!r}: {error.strerror}. Put that "

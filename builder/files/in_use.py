@@ -45,7 +45,7 @@ def refuse_replacing(target: Path) -> None:
 
 
 def allow_extending(model: Path, output: Path) -> None:
-    """Let `output`, which will hold all of `model`, take the place of that model and its data."""
+    """Let `output`, which will hold all of `model`, take the place of that model."""
     if os.path.exists(output) and output.samefile(model):
-        for path in (*_names_for(output), *_names_for(Path(f"{output}.data"))):
+        for path in _names_for(output):
             del _roles.get()[path]

@@ -13,7 +13,7 @@ from onnx import ModelProto, SparseTensorProto, TensorProto
 from ..dtypes import Array, to_onnx_type
 from ..errors import ModelError
 from . import wire
-from .external import DataFolder
+from .external import DataFile, DataFolder
 from .in_use import note_read
 from .reclaiming import count_weights, reclaim
 from .storage import ArrayStorage, BufferStorage, ProtoStorage, Storage, misfit
@@ -49,14 +49,14 @@ _Raw: TypeAlias = list[bytes | memoryview | None]
 
 def read(source: Source) -> Contents:
     reclaim()
-    path, what, size = None, "the model", 0
+    path, origin, what, size = None, None, "the model", 0
     if isinstance(source, ModelProto):
         model, raw = _split_proto(source)
     elif isinstance(source, bytes | bytearray | memoryview):
         model, raw = _split_bytes(memoryview(bytes(source)), what)
     elif isinstance(source, str | os.PathLike):
         path, what = Path(source), repr(os.fspath(source))
-        data = _read_file(path, what)
+        origin, data = _read_file(path, what)
         size = len(data)
         note_read(path, "the model")
         if form := text_form(path):
@@ -70,7 +70,7 @@ def read(source: Source) -> Contents:
             f"{what} has no graph with outputs: it is empty, truncated or not an ONNX model. "
             "Export or download it again."
         )
-    folder = DataFolder(path)
+    folder = DataFolder(path, origin)
     graph = model.graph
     stored = [storage_of(t, folder, data) for t, data in zip(graph.initializer, raw, strict=True)]
     for sparse in graph.sparse_initializer:
@@ -96,7 +96,7 @@ def declared_model(source: Source) -> ModelProto:
     return model
 
 
-def _read_file(path: Path, what: str) -> memoryview:
+def _read_file(path: Path, what: str) -> tuple[DataFile, memoryview]:
     try:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
@@ -107,8 +107,10 @@ def _read_file(path: Path, what: str) -> memoryview:
                 f"{what} is not an ONNX model: those stay under 2 GB. If it holds a model's "
                 "external data, give the path of the .onnx file beside it."
             )
-        # NumPy asks for huge pages, which makes this quicker than reading into bytes.
-        return np.fromfile(path, np.uint8).data.toreadonly()
+        origin = DataFile(path)
+        with origin.opened() as file:
+            # NumPy asks for huge pages, which makes this quicker than reading into bytes.
+            return origin, np.fromfile(file, np.uint8).data.toreadonly()
     except FileNotFoundError:
         raise ModelError(f"there is no file {what}: it does not exist. Check the path.") from None
     except (OSError, ValueError) as error:

@@ -5,6 +5,7 @@ onnx and onnx-ir parse and serialize them, which takes four times their size in 
 """
 
 from collections.abc import Iterator
+from typing import Protocol
 
 from google.protobuf.message import DecodeError
 
@@ -15,7 +16,13 @@ _VARINT, _DELIMITED = 0, 2
 _FIXED_WIDTHS = {1: 8, 5: 4}
 
 
-def _varint(data: memoryview, at: int) -> tuple[int, int]:
+class _Bytes(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, at: int, /) -> int: ...
+
+
+def _varint(data: _Bytes, at: int) -> tuple[int, int]:
     value = 0
     for shift in range(0, 70, 7):
         if at >= len(data):
@@ -28,13 +35,14 @@ def _varint(data: memoryview, at: int) -> tuple[int, int]:
     raise DecodeError("it ends in the middle of a number")
 
 
-def delimited_fields(message: memoryview) -> Iterator[tuple[int, int, int, int]]:
+def delimited_fields(message: _Bytes) -> Iterator[tuple[int, int, int, int]]:
     """The number of each field that has a length, its start, that of its content, and its end."""
     at, size = 0, len(message)
     while at < size:
         start = at
         key, at = _varint(message, at)
-        kind = key & 7
+        # No field has the number 0.
+        kind = key & 7 if key >> 3 else None
         if kind == _DELIMITED:
             length, content = _varint(message, at)
             at = content + length

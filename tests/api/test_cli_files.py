@@ -39,7 +39,8 @@ def test_tensors_safetensors_and_csv_are_feeds():
     onnx.save_tensor(onnx.helper.make_tensor("", 1, X.shape, X.ravel()), "nameless.pb")
     safetensors.numpy.save_file({"x": X}, "x.safetensors")
     np.savetxt("x.csv", X, delimiter=",", header="first,second")
-    for name in ("named.pb", "nameless.pb", "x.safetensors", "x.csv"):
+    np.savetxt("x.TSV", X, delimiter="\t", header="first, in m\tsecond", comments="")
+    for name in ("named.pb", "nameless.pb", "x.safetensors", "x.csv", "x.TSV"):
         assert echoed("float[n, 2]", name) == X.tolist()
     safetensors.numpy.save_file({"x": np.array([1.5], ml_dtypes.bfloat16)}, "half.safetensors")
     assert echoed("float[n]", "half.safetensors") == [1.5]
@@ -87,8 +88,11 @@ def test_an_unknown_suffix_for_results_lists_the_known_ones(output):
         ("float[n, 2]", b"a;b\n1.5;2.125\n", [[1.5, 2.125]]),
         ("float[n, 2]", b"1.5\t-2\n3\t4\n", [[1.5, -2], [3, 4]]),
         ("float[n, 2]", b"a,b,\n1,\t2,\n", [[1, 2]]),
+        ("float[n, 2]", b"0,1\n2,3\n", [[0, 1], [2, 3]]),
+        ("float[n, 2]", b"0.0,1\n2.5,3.5\n", [[0, 1], [2.5, 3.5]]),
+        ("float[n]", b"0\n0.5\n1\n", [0, 0.5, 1]),
     ],
-    ids=range(11),
+    ids=range(14),
 )
 def test_csv_as_people_save_it(declared, data, expected):
     Path("x.csv").write_bytes(data)
@@ -107,12 +111,17 @@ def test_csv_as_people_save_it(declared, data, expected):
         ("x.csv", b",a\n0,2\n", "'' in column 1"),
         ("x.csv", b"1,2\n3\n", "same length"),
         ("x.csv", b"a,b\n", "no row"),
+        ("x.csv", b"level\n1,5\n2,25\n", "2 numbers, and its header 1"),
+        ("x.csv", b"a,b,c\n1,5\n", "2 numbers, and its header 3"),
+        ("x.csv", b"0,1\n0.5,7\n2.0,8\n", "header=False"),
+        ("x.tsv", b"0\t1\n0.5\t1e-05\n", "header=False"),
+        ("x.tsv", b"1,5\n2,25\n", "'1,5' in column 1"),
         ("x.txt", b"1,2\n", "as JSON"),
         ("x.pb", dense_model().SerializeToString(), "cannot read feeds"),
         ("x.pb", numpy_helper.from_array(X).SerializeToString()[:-3], "cannot read feeds"),
         ("x.safetensors", safetensors.numpy.save({"x": X})[:-3], "cannot read feeds"),
     ],
-    ids=range(13),
+    ids=range(18),
 )
 def test_unclear_feeds_are_refused(name, data, cause):
     Path(name).write_bytes(data)

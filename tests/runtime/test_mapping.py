@@ -1,13 +1,17 @@
 """A large file is loaded through a private copy of its weights."""
 
+import os
 import pickle
+import signal
 import tempfile
 
 import numpy as np
 import pytest
 
 import onnxgrad as og
+from onnxgrad.export.drafts import scratch_folder
 from onnxgrad.runtime import mapping, source
+from support.accidents import exit_code, forked
 
 
 @pytest.fixture
@@ -22,7 +26,7 @@ def model(tmp_path, monkeypatch):
 
 def test_a_session_outlasts_writing_over_its_file_and_leaves_no_copy(model):
     session = og.Session(model, "cpu")
-    assert len(session._source.structure()) < 1000
+    assert session._source.structure().ByteSize() < 1000
     assert list(model.parent.iterdir()) == [model]
     copy = pickle.loads(pickle.dumps(session))
     model.write_bytes(bytes(100))
@@ -51,3 +55,18 @@ def test_only_a_large_model_does_without_the_planned_block(model, monkeypatch):
     assert not plans(model)
     assert not plans(model.read_bytes())
     assert plans(model, enable_mem_pattern=True)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_the_copy_of_a_killed_session_is_removed_and_that_of_a_live_one_is_not(model):
+    def killed():
+        with scratch_folder() as folder:
+            (folder / "weights").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    with scratch_folder() as live:
+        assert exit_code(forked(killed)) == -signal.SIGKILL
+        assert len(list(model.parent.glob("*/weights"))) == 1
+        og.Session(model, "cpu")
+        assert live.exists()
+    assert list(model.parent.iterdir()) == [model]
