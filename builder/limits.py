@@ -1,5 +1,8 @@
 """Stated limits, each set above real use."""
 
+# The last opset whose changes were read against the importers. A newer onnx package may know more.
+NEWEST_OPSET = 29
+
 # Graphs grow by a factor of two to three with each order.
 MAX_ORDER = 12
 

@@ -15,16 +15,17 @@ from ..builder.ir.tensor import Tensor, graph_of, is_borrowable
 from ..builder.ir.walk import ancestors
 from ..builder.substitution import check_replaceable
 from .emit.emitter import Emitter
-from .emit.forms import FORMS, check_opsets
+from .emit.forms import FORMS
 from .emit.grouping import group_derivatives
 from .emit.liveness import live_tensors
 from .emit.naming import UniqueNames, name_steps, name_values
 from .emit.protos import GraphWriter, Types
 from .emit.steps import Block, Value
 from .emit.versions import least_ir_version
+from .opsets import common_opsets
 from .overwriting import unshare_statistics
 from .pipeline import Prepared, prepare
-from .size_guard import depend_on, size_guard
+from .size_guard import guard_sizes, joined_inputs
 from .target import TargetName, target_named
 
 
@@ -70,14 +71,15 @@ def _emit(prepared: Prepared, listed: list[Tensor] | None) -> Emitter:
         wanted = set(listed)
         emitter.sizes.offer(t for t in candidates if prepared.inputs[t] in wanted)
     emitter.emit(nodes, live)
-    check_opsets(emitter)
     return emitter
 
 
 def _choose_inputs(
-    emitter: Emitter, prepared: Prepared, listed: list[Tensor] | None, used: set[Value | None]
+    emitter: Emitter, prepared: Prepared, listed: list[Tensor] | None, joined: set[Tensor]
 ) -> list[tuple[Tensor, Value]]:
     """The user's Tensor and the value for each input of the file."""
+    used: set[Value | None] = set()
+    Block(steps=emitter.block.steps, outputs=emitter.block.outputs).prune(used)
     stand_ins = {own: stand_in for stand_in, own in prepared.inputs.items()}
     needed = [
         prepared.inputs.get(tensor, tensor)
@@ -85,7 +87,7 @@ def _choose_inputs(
         if value in used and value.storage is None
     ]
     if listed is None:
-        listed = sorted(needed, key=lambda tensor: tensor.node.serial)
+        listed = sorted({*needed, *joined}, key=lambda tensor: tensor.node.serial)
     elif missing := set(needed).difference(listed):
         names = ", ".join(sorted(repr(tensor.name) for tensor in missing))
         raise Error(f"the outputs also need {names}. Add that to inputs, or leave inputs out.")
@@ -96,7 +98,7 @@ def _set_outputs(emitter: Emitter, outputs: Mapping[str, Tensor], prepared: Prep
     block = emitter.block
     computed = []
     passed: dict[str, Value] = {}
-    for (name, own), tensor in zip(outputs.items(), prepared.outputs, strict=False):
+    for (name, own), tensor in zip(outputs.items(), prepared.outputs, strict=True):
         emitter.origin = own.node.origin
         value = emitter.value(tensor)
         if (
@@ -150,20 +152,18 @@ def assemble(
     zipped = graph._zipped if graph else {}
     outputs = {name: zipped.get(y, y) if y.name == name else y for name, y in outputs.items()}
     results = list(outputs.values())
-    results += size_guard(results, graph, listed)
     prepared = prepare(results, listed or (), target_named(target))
     emitter = _emit(prepared, listed)
     _set_outputs(emitter, outputs, prepared)
-    for guard in prepared.outputs[len(outputs) :]:
-        depend_on(guard, emitter)
     block: Block = emitter.block
+    fed = _choose_inputs(emitter, prepared, listed, joined_inputs(results, graph))
+    block.inputs = [value for _, value in fed]
+    guard_sizes(emitter, block.inputs)
     used: set[Value | None] = set()
     constants = list(emitter.constants.values())
     constants += block.part_constants(set(constants))
     block.prune(used)
 
-    fed = _choose_inputs(emitter, prepared, listed, used)
-    block.inputs = [value for _, value in fed]
     weights = [(t, v) for t, v in emitter.leaves.items() if t.node.op is P.Weight and v in used]
     weights.sort(key=lambda pair: pair[0].node.serial)
     taken = _name_leaves(fed + weights, dict(zip(outputs, block.outputs, strict=True)), graph)
@@ -172,7 +172,7 @@ def assemble(
     forward_names = name_steps(steps)
     name_values(steps, constants, taken)
 
-    model = _header(emitter.opsets)
+    model = _header(common_opsets(emitter.versions))
     GraphWriter(Types(block.inputs), forward_names).write(model.graph, block, "main", True)
     stored = [*(value for _, value in weights), *constants]
     values = [*stored, *block.inputs, *(value for step in steps for value in step.outputs)]

@@ -14,6 +14,7 @@ from ..builder.ir.tensor import Tensor, UnknownShape
 from ..builder.ir.values import SizeMap, dims_tensor, sizes_tensor
 from ..builder.ir.walk import ancestors
 from ..builder.ranges import ANY
+from .opsets import highest_opset, versioned
 from .overwriting import overwrites, overwriting_in_sight
 from .passes import SIMPLIFICATIONS, TUNINGS
 from .passes.kernel import Kernel
@@ -64,13 +65,17 @@ class _Simplifier(Rewriter):
         self.inputs: dict[Tensor, Tensor] = {}
         self._stand_ins: dict[Tensor, Tensor] = {}
         self._opened: set[Node] = set()
+        self._opset: int | None = None
         # The replacements in all enclosing bodies: a size may come from what no body captures.
         self._in_scope = ChainMap(self.env)
         self._own_sizes: dict[Dim, Dim] = {}
         self._fed_sizes = SizeMap()
 
     def _is_kept(self, node: Node) -> bool:
-        return node not in self._opened and _has_kernel(node)
+        if node in self._opened or not _has_kernel(node):
+            return False
+        form, first, last = versioned(node)
+        return self._opset is None or bool(form.domain) or first <= self._opset <= last
 
     def follow(self, node: Node) -> Sequence[Tensor]:
         if node.op is not P.Fused:
@@ -83,6 +88,10 @@ class _Simplifier(Rewriter):
     def plan(self, outputs: Sequence[Tensor]) -> list[Node]:
         """The nodes to visit, once it is known which Fused ones cannot stay operators."""
         nodes = ancestors(outputs, follow=self.follow)
+        kept = [node for node in nodes if node.op is P.Fused and self._is_kept(node)]
+        self._opset = highest_opset(nodes)
+        if not all(map(self._is_kept, kept)):
+            nodes = ancestors(outputs, follow=self.follow)
         self._opened |= overwriting_in_sight(nodes, self.follow, set(outputs), self.cuts)
         self._find_opened(nodes, set())
         return ancestors(outputs, follow=self.follow) if self._opened else nodes

@@ -1,12 +1,15 @@
-"""The run-time check of the sizes that loading took to be equal on the word of their names."""
+"""The file's own check that the axes which it takes to be of one size are so.
 
-from collections.abc import Sequence
+ONNX Runtime does not compare the sizes of one name. Given 1 for one of them it would broadcast, and
+a derivative, which counts on their being equal, would be wrong.
+"""
 
-from ..builder import ops
-from ..builder.dtypes import CONTAINER, INT64, is_float
+from collections.abc import Iterable, Sequence
+
+from ..builder.dtypes import CONTAINER, INT64, is_float, to_onnx_type
 from ..builder.graph import Graph
-from ..builder.ir.node import Origin, originating
-from ..builder.ir.sizes import Dim, Leaf
+from ..builder.ir.node import Origin
+from ..builder.ir.sizes import Dim
 from ..builder.ir.tensor import Tensor
 from ..builder.ir.values import leaves_under
 from .emit.emitter import Emitter
@@ -16,34 +19,49 @@ from .emit.steps import Block, Value
 _ORIGIN = Origin("Reshape", "input_sizes_of_one_name_must_be_equal")
 
 
-def _compared(
-    graph: Graph, outputs: Sequence[Tensor], listed: Sequence[Tensor] | None
-) -> list[tuple[Dim, Dim]]:
-    fed = set(leaves_under(outputs) if listed is None else listed)
-    pairs: list[tuple[Dim, Dim]] = []
-    for group in graph._joined_axes:
-        axes = [(graph.inputs[name], axis) for name, axis in group if graph.inputs[name] in fed]
-        # New leaves, as the inputs' shapes hold one symbol for all of these.
-        own = [Leaf(tensor, axis, is_dim=True).size() for tensor, axis in axes]
-        pairs += [(own[0], other) for other in own[1:]]
-    return pairs
+def joined_inputs(outputs: Sequence[Tensor], graph: Graph | None) -> set[Tensor]:
+    """The inputs under `outputs` with sizes that loading took to be equal, by their names.
+
+    The file must take these to compare them, even if nothing else in it uses them.
+    """
+    if graph is None or not graph._joined_axes:
+        return set()
+    used = set(leaves_under(outputs))
+    groups = ([graph.inputs[name] for name, _ in group] for group in graph._joined_axes)
+    present = ([x for x in group if x in used] for group in groups)
+    return {x for group in present if len(group) > 1 for x in group}
 
 
-def size_guard(
-    outputs: Sequence[Tensor], graph: Graph | None, listed: Sequence[Tensor] | None
-) -> list[Tensor]:
-    """If there are such sizes, a zero that fails to be computed where they differ."""
-    pairs = _compared(graph, outputs, listed) if graph is not None and graph._joined_axes else []
-    with originating(_ORIGIN):
-        return [ops.requiring_equal(ops.zeros([1], INT64), pairs)] if pairs else []
+def guard_sizes(e: Emitter, inputs: Iterable[Value]) -> None:
+    """Make the run fail if two axes of `inputs` that share a dynamic size differ."""
+    firsts: dict[Dim, tuple[Value, int]] = {}
+    pairs = []
+    for value in inputs:
+        assert value.tensor is not None
+        for axis, size in enumerate(value.tensor.shape if value.tensor.has_rank else ()):
+            if not isinstance(size, int) and firsts.setdefault(size, (value, axis)) != (
+                value,
+                axis,
+            ):
+                pairs.append((firsts[size], (value, axis)))
+    if not pairs:
+        return
+    e.origin, sides = _ORIGIN, []
+    for side in zip(*pairs, strict=True):
+        parts = [e.op("Shape", value, start=axis, end=axis + 1) for value, axis in side]
+        sides.append(e.op("Concat", *parts, axis=0) if len(parts) > 1 else parts[0])
+    length = e.op("Cast", e.op("Equal", *sides), to=to_onnx_type(INT64))
+    length = e.op("ReduceMin", length) if len(pairs) > 1 else length
+    # One element cannot take the length 0.
+    _depend_on(e.op("Reshape", e.ints([0]), length, allowzero=1), e)
 
 
-def depend_on(guard: Tensor, e: Emitter) -> None:
+def _depend_on(zero: Value, e: Emitter) -> None:
     """Make the last step read the guard, so that no tool drops the check as dead.
 
     It reads it through a Reshape of one operand, which is free. One of an output would be a copy.
     """
-    block, zero, e.origin = e.block, e.value(guard), _ORIGIN
+    block = e.block
     own = Block(steps=block.steps, outputs=[zero])
     own.prune(set())
     block.prune(set())

@@ -111,7 +111,8 @@ def finished(tangent: Tangent, like: Tensor) -> Tensor:
         # The slope of a + b reads neither, yet the file must take both to compare their sizes.
         result = P.Assume(result, sizes_tensor(result.shape, premises=scope.origin.premises))
     result = P.Identity(result)
-    if result.graph is None:
+    # One that uses only the weights of a called model would pass for a Tensor of that model.
+    if result.graph is None or (is_borrowable(result) and not is_borrowable(like)):
         result.graph = like.graph
     return result
 

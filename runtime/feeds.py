@@ -34,6 +34,9 @@ def _as_array(value: Any, slot: Slot) -> Array:
     try:
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
+        if isinstance(error, TypeError) and hasattr(value, "__dlpack_device__"):
+            # PyTorch gives NumPy no bfloat16.
+            return from_dlpack(value, slot.name).numpy()
         raise FeedError(f"the feed {slot.name!r} is not a rectangular array: {error}") from None
     if isinstance(value, list) and array.size == 0 and slot.shape:
         # An empty list cannot spell out the sizes of the axes after the empty one.

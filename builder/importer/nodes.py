@@ -22,6 +22,7 @@ from ..files.description import notes_of
 from ..files.storage import ProtoStorage
 from ..ir.node import Origin, next_serial, originating, scope
 from ..ir.tensor import Tensor, UnknownShape
+from ..limits import NEWEST_OPSET
 from ..primitives import attribute_value as attribute_value
 from .ranks import with_required_ranks
 from .registry import CONSTANT_OPS, IMPORTERS, Importer, NodeInfo, Unsupported
@@ -67,6 +68,15 @@ def _has_function_body(op_type: str, domain: str, opset: int) -> bool:
     except onnx.defs.SchemaError:
         return False
     return bool(schema.has_function or schema.has_context_dependent_function)
+
+
+def _require_known_version(form: P.Form) -> None:
+    schema = form.schema()
+    if schema is not None and schema.since_version > NEWEST_OPSET:
+        raise Unsupported(
+            f"opset {schema.since_version} changed this operator, and onnxgrad knows it only up to "
+            f"opset {NEWEST_OPSET}. Upgrade onnxgrad, or export the model at a lower opset."
+        )
 
 
 def _has_guessed_dtype(tensor: Tensor) -> bool:
@@ -180,7 +190,7 @@ class Namespace:
             if P.USER_RULES and not self.inner and (call.domain, call.op_type) in P.USER_RULES:
                 raise Unsupported("the rule that was given for it is gone.")
             if not any(map(_has_guessed_dtype, call.present_inputs)):
-                call = with_required_ranks(call)
+                call = with_required_ranks(call, opset)
             elif call.op_type == "Cast":
                 raise UnknownRankError("the type of its input is not known.")
             results = self._equivalent(call, entry, opset, present)
@@ -229,6 +239,8 @@ class Namespace:
         self, call: Call, entry: Importer | None, opset: int, present: tuple[bool, ...]
     ) -> Sequence[Tensor] | None:
         """The node's results in primitives; None if its derivative is zero."""
+        if not call.domain and opset > NEWEST_OPSET and entry is not None:
+            _require_known_version(call.form(opset, present))
         if entry is None:
             if (call.domain, call.op_type) in CONSTANT_OPS:
                 return None
@@ -279,7 +291,8 @@ def import_again(form: P.Form, inputs: Sequence[Tensor]) -> list[Tensor] | None:
     call = Call(form.op_type, form.domain, operands, form.attribute_protos())
     namespace = Namespace({}, {"": P.BASE_OPSET, form.domain: form.opset}, strict=True, inner=True)
     entry = IMPORTERS.get((form.domain, form.op_type))
-    results = namespace._equivalent(with_required_ranks(call), entry, form.opset, form.outputs)
+    call = with_required_ranks(call, form.opset)
+    results = namespace._equivalent(call, entry, form.opset, form.outputs)
     return None if results is None else list(compress(results, form.outputs))
 
 

@@ -10,6 +10,7 @@ from ..ir.sizes import Dim
 from ..ir.tensor import Tensor
 from ..ir.values import elements, known_ints, shape_of
 from .nodes import import_again
+from .ranks import as_matrix, two_sizes
 
 _BROADCASTING = frozenset(["Add", "Sub", "Mul", "Div", "Pow", "Mod", "PRelu", "Where"])
 _BROADCASTING |= {"Max", "Min", "Sum", "Mean"}
@@ -48,19 +49,9 @@ def _moved(form: P.Form, inputs: Sequence[Tensor], y: Tensor) -> Tensor:
     return ops.take(joined, ops.reshape(positions, [_size(y)]), 0)
 
 
-def _two_sizes(shape: Tensor) -> list[Dim]:
-    return [sizes.maximum(size, 0) for size in elements(ops.reshape(shape, [2]))]
-
-
-def _matrix(x: Tensor) -> Tensor:
-    """x with all axes but the last as one."""
-    (flat,) = ops.constant_op("Flatten", x, axis=-1)
-    return ops.reshape(x, _two_sizes(shape_of(flat)))
-
-
 def as_channels(x: Tensor) -> Tensor:
     """x with all axes after the batch and the channels as one. A vector has one channel."""
-    batch, channels = _two_sizes(ops.concatenate([shape_of(x), ops.constant([1])])[:2])
+    batch, channels = two_sizes(ops.concatenate([shape_of(x), ops.constant([1])])[:2])
     return ops.reshape(x, [batch, channels, _size(x) // sizes.maximum(batch * channels, 1)])
 
 
@@ -68,6 +59,9 @@ def _works_on_rows(form: P.Form, others: Sequence[Tensor]) -> bool:
     """Whether the operator treats all axes of its first input but the last alike."""
     if form.op_type == "MatMul":
         return others[0].ndim <= 2
+    if form.op_type == "Gemm":
+        is_bias_a_row = all(c.ndim <= 1 for c in others[1:])
+        return is_bias_a_row and not form.attribute_values().get("transA")
     if form.op_type.startswith("Reduce"):
         return bool(others) and known_ints(others[0]) == (-1,)
     return form.op_type in _ALONG_AN_AXIS and form.attribute_values().get("axis", -1) == -1
@@ -84,7 +78,7 @@ def import_flattened(
         shape = next(row.shape for row in rows if row.ndim)
         operands = [ops.assume_shape(row, shape) if row.ndim else row for row in rows]
     elif not form.domain and _works_on_rows(form, inputs[1:]):
-        operands = [_matrix(inputs[0]), *inputs[1:]]
+        operands = [as_matrix(inputs[0]), *inputs[1:]]
     else:
         raise UnknownRankError(form.obstacle)
     results = import_again(form, operands)

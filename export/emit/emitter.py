@@ -13,6 +13,7 @@ from ...builder.dtypes import Array
 from ...builder.files.storage import ArrayStorage
 from ...builder.ir.node import Node, Origin, Primitive
 from ...builder.ir.tensor import Tensor
+from ..opsets import Versioned
 from .size_steps import SizeSteps
 from .steps import Block, Step, Value
 
@@ -27,9 +28,8 @@ class Emitter:
         self.origin = Origin("Identity")
         # The tensors that are live in the block being written.
         self.live: set[Tensor] = set()
-        self.opsets = {"": P.BASE_OPSET}
-        # Operators that are in a form which ends at some opset.
-        self.ceilings: dict[str, int] = {}
+        # The opsets that suit each step which was kept in its ONNX form.
+        self.versions: dict[Versioned, None] = {}
         self.leaves: dict[Tensor, Value] = {}
         self.sizes = SizeSteps(self)
         self._values: dict[Tensor, Value] = {}

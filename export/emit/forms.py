@@ -9,7 +9,6 @@ from onnx import numpy_helper
 
 from ...builder import primitives as P
 from ...builder.dtypes import BOOL, FLOAT32, FLOAT64, is_float, to_onnx_type
-from ...builder.errors import ModelError
 from ...builder.files.conventions import PLAIN_BRANCH
 from ...builder.ir import sizes
 from ...builder.ir.node import Node, Primitive
@@ -17,6 +16,7 @@ from ...builder.ir.sizes import Dim, Shape
 from ...builder.ir.tensor import Tensor
 from ...builder.ir.values import elements
 from ...builder.ranges import range_of
+from ..opsets import versioned
 from ..passes.kernel import Kernel, kernel_inputs
 from ..passes.lower.sums import may_sum_nothing
 from ..passes.tables import operands_of
@@ -27,8 +27,6 @@ from .steps import Value
 
 FORMS: dict[Primitive, EmitRule] = {}
 _END = 2**63 - 1
-# The opset from which each of these means something else.
-_REDEFINED = {"DFT": 20, "GridSample": 20, "GroupNormalization": 21}
 
 
 def _form(*primitives: Primitive) -> Callable[[EmitRule], EmitRule]:
@@ -244,14 +242,9 @@ def _cumsum(e: Emitter, node: Node) -> Value:
 
 @_form(P.Onnx, Kernel)
 def _kept(e: Emitter, node: Node) -> Sequence[Value | None]:
-    form: P.Form = node.attrs["form"]
-    schema = form.schema()
-    needed = schema.since_version if schema is not None and not form.domain else form.opset
-    e.opsets[form.domain] = max(e.opsets.get(form.domain, 1), needed)
-    # Only the axis of DFT has moved, and its two defaults agree at the rank that we write.
-    is_unchanged = form.op_type == "DFT" and not form.attributes
-    if not form.domain and needed < _REDEFINED.get(form.op_type, 0) and not is_unchanged:
-        e.ceilings[form.op_type] = _REDEFINED[form.op_type]
+    written = versioned(node)
+    form = written.form
+    e.versions[written] = None
     inputs = form.spread(map(e.value, kernel_inputs(node)), form.inputs, None)
 
     def write() -> Any:
@@ -263,15 +256,6 @@ def _kept(e: Emitter, node: Node) -> Sequence[Value | None]:
     key = form.op_type, form.domain, form.attributes, form.outputs, *inputs
     outputs: Any = e.remembered(key, write) if form.is_pure else write()
     return list(outputs)
-
-
-def check_opsets(e: Emitter) -> None:
-    for op_type, ceiling in e.ceilings.items():
-        if e.opsets[""] >= ceiling:
-            raise ModelError(
-                f"{op_type} is used as defined before opset {ceiling}, and another operator needs "
-                f"opset {e.opsets['']}. Make it with og.op({op_type!r}, ..., opset={ceiling})."
-            )
 
 
 @_form(P.If)

@@ -160,3 +160,16 @@ def test_a_wrong_argument_raises_at_the_call(call, error, words):
     x, u = g.input("x", "float32", ["n", 4]), g.input("u", "float32", ["n", 2])
     with pytest.raises(error, match=words):
         call(og.load(dynamics(*A)), x, u)
+
+
+@pytest.mark.parametrize("derivative", [og.grad, og.jacobian, og.hessian, og.laplacian])
+def test_a_derivative_that_uses_only_the_weights_of_a_call_belongs_to_the_caller(derivative):
+    g = og.Graph()
+    y = og.sum(g.input("x", "float32", [2]) * g.weight("w", np.float32([3, 4])))
+    point = og.Graph().input("point", "float32", [2])
+    first = derivative(og.load(og.to_onnx({"y": y}))(point)["y"], point)
+    assert first.graph is point.graph
+    model = og.to_onnx({"first": first, "second": og.grad(first, point)}, [point])
+    found, second = run_model(model, {"point": np.float32([1, 2])})
+    assert found.sum() == (7 if derivative in (og.grad, og.jacobian) else 0)
+    assert second.tolist() == [0, 0]

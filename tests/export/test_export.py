@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 import onnxgrad as og
-from support.running import DATA, assert_close, export, op_types, run, run_model
+from support.running import DATA, assert_close, computing_nodes, export, op_types, run, run_model
 
 MODELS = ["pinn_mlp", "mlip"]
 
@@ -68,7 +68,7 @@ def test_has_no_duplicate_nodes(model):
 
 def test_only_dynamic_sizes_are_computed():
     assert {"Shape", "Size"}.isdisjoint(op_types(two_orders("static")))
-    shapes = [node for node in two_orders("dynamic").graph.node if node.op_type == "Shape"]
+    shapes = [node for node in computing_nodes(two_orders("dynamic")) if node.op_type == "Shape"]
     assert [node.input[0] for node in shapes] == ["x"]
 
 
@@ -132,7 +132,7 @@ def declared(values):
 def test_inputs_are_those_needed_in_declaration_order(g):
     graph = og.to_onnx({"y": g["a"] * g["w"] + g["b"]}).graph
     assert declared([*graph.input, *graph.output]) == [(name, ["n", 2]) for name in "bay"]
-    assert [each.name for each in graph.initializer] == ["w"]
+    assert [each.name for each in graph.initializer if "const/" not in each.name] == ["w"]
 
 
 def test_listed_inputs_are_exact_and_a_weight_becomes_one(g, provider):

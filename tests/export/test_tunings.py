@@ -70,12 +70,12 @@ def test_tuned_derivatives_equal_the_plain_ones(name, monkeypatch, provider):
 
 def test_slopes_along_two_ways_add_up_before_they_meet_the_cotangent(monkeypatch):
     g = og.Graph()
-    x, seed = g.input("x", "float32", ["n", 6]), g.input("seed", "float32", ["n", 6])
+    x, seed = g.input("x", "float32", [500, 6]), g.input("seed", "float32", [500, 6])
     gradient = og.grad(x * (og.erf(x / 2**0.5) + 1), x, seed)
     tuned, plain = export([gradient]), plain_form([gradient], monkeypatch)
     assert sum("seed" in node.input for node in tuned.graph.node) == 1
     assert len(tuned.graph.node) < len(plain.graph.node)
-    feeds = {"x": 3 * normal(50, 6), "seed": normal(50, 6)}
+    feeds = {"x": 3 * normal(500, 6), "seed": normal(500, 6)}
     assert_close(run_model(tuned, feeds)[0], run_model(plain, feeds)[0], 1e-6)
 
 

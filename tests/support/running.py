@@ -65,6 +65,11 @@ def run(tensors, feeds, provider="cpu", optimize=True):
     return results[0] if isinstance(tensors, og.Tensor) else results
 
 
+def computing_nodes(model):
+    """The nodes other than the check that input sizes of one name are equal."""
+    return [node for node in model.graph.node if "input_sizes_of_one_name" not in node.name]
+
+
 def op_types(model):
     return [node.op_type for node in model.graph.node]
 

@@ -1,7 +1,10 @@
 """Fourier transforms. A last axis holds the real and imaginary parts."""
 
+from onnx import TensorProto
+
 from ... import ops
 from ... import primitives as P
+from ...dtypes import FLOAT32, FLOAT64, from_onnx_type, to_onnx_type
 from ...errors import ShapeError
 from ...ir import sizes
 from ...ir.sizes import Dim
@@ -12,10 +15,30 @@ from .image.sampling import size_of
 from .image.spatial import written_as
 
 
-@importer("HannWindow", "HammingWindow", "BlackmanWindow", keep=False)
+@importer("HannWindow", "BlackmanWindow", keep=False)
 def _window(size: Tensor, *, node: NodeInfo, **attrs: int) -> Tensor:
     (window,) = ops.constant_op(node.op_type, size, outputs=1, **attrs)
     return ops.assume_shape(window, (size_of(size),))
+
+
+@importer("HammingWindow", keep=False)
+def _hamming_window(
+    size: Tensor,
+    *,
+    alpha: float = 0.5400000214576721,
+    beta: float = 0.46000000834465027,
+    output_datatype: int = TensorProto.FLOAT,
+    periodic: int = 1,
+    node: NodeInfo,
+) -> Tensor:
+    if node.opset < 29:
+        return _window(size, node=node, output_datatype=output_datatype, periodic=periodic)
+    # Before, the coefficients were 25 / 46 and 21 / 46. Hann's window is (1 - cos) / 2.
+    dtype = from_onnx_type(output_datatype)
+    wide = to_onnx_type(dtype if dtype == FLOAT64 else FLOAT32)
+    options = {"output_datatype": wide, "periodic": periodic}
+    hann = _window(size, node=node._replace(op_type="HannWindow"), **options)
+    return ops.astype(hann * (2 * beta) + (alpha - beta), dtype)
 
 
 @importer("MelWeightMatrix", keep=False)

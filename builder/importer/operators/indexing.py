@@ -2,7 +2,7 @@
 
 from ... import ops
 from ... import primitives as P
-from ...dtypes import INT64
+from ...dtypes import INT64, is_float
 from ...files.conventions import SLOTS_MARK
 from ...ir import sizes
 from ...ir.node import Primitive, Tensors
@@ -120,6 +120,11 @@ def _scattered(x: Tensor, index: Tensor, updates: Tensor, axis: int, reduction: 
     if reduction == "add":
         return x + P.TakeAlongAdd(updates, index, shape_of(x), axis=axis)
     wide, updates = ops.widened(x), ops.widened(updates)
+    if reduction == "mean":
+        # The element of x counts as one of the terms.
+        total = _scattered(wide, index, updates, axis, "add")
+        count = _scattered(ops.ones_like(wide), index, ops.ones_like(updates), axis, "add")
+        return ops.astype(total / count if is_float(x.dtype) else total // count, x.dtype)
     if reduction == "mul":
         return ops.astype(_scatter_product(wide, index, updates, axis), x.dtype)
     if reduction in ("max", "min"):

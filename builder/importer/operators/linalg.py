@@ -6,7 +6,7 @@ from ...errors import ShapeError
 from ...files.conventions import MARK_PREFIX
 from ...ir.node import Primitive
 from ...ir.tensor import Tensor
-from ..registry import importer
+from ..registry import NodeInfo, importer
 
 MARKED = {MARK_PREFIX + op.name: op for op in P.MATRIX_FUNCTIONS}
 
@@ -26,10 +26,12 @@ def _gemm(
     beta: float = 1.0,
     transA: int = 0,
     transB: int = 0,
+    node: NodeInfo | None = None,
 ) -> Tensor:
-    if a.ndim != 2 or b.ndim != 2:
+    is_general = node is not None and node.opset >= 29
+    if b.ndim != 2 or (a.ndim != 2 and not is_general):
         raise ShapeError(f"Gemm needs two matrices, not {a!r} and {b!r}.")
-    y = ops.matmul(ops.transpose(a) if transA else a, ops.transpose(b) if transB else b)
+    y = ops.matmul(a.mT if transA and a.ndim > 1 else a, b.mT if transB else b)
     y = y if alpha == 1 else y * alpha
     if c is None or beta == 0:
         return y
@@ -39,6 +41,11 @@ def _gemm(
 @importer("Det", keep=False)
 def _det(x: Tensor) -> Tensor:
     return ops.det(x)
+
+
+@importer("Inverse", domain="com.microsoft", keep=False)
+def _inverse(x: Tensor) -> Tensor:
+    return ops.astype(ops.inv(ops.widened(x)), x.dtype)
 
 
 def restored(op: Primitive, *matrices: Tensor) -> Tensor:

@@ -183,12 +183,15 @@ def _concat(sequence: Tensor, *, axis: int, new_axis: int = 0) -> Tensor:
 @importer("SequenceMap", keep=False)
 def _map(first: Tensor, *others: Tensor, body: GraphProto, node: NodeInfo) -> list[Tensor]:
     inputs, count = (first, *others), _items(first).count
-    dtypes = [from_onnx_type(output.type.tensor_type.elem_type) for output in body.output]
     sequences = [_items(each) for each in inputs if each.dtype == CONTAINER]
 
     def mapped(index: Tensor) -> list[Tensor]:
         return node.call(body, [_at(t, index) if t.dtype == CONTAINER else t for t in inputs])
 
+    codes = [output.type.tensor_type.elem_type for output in body.output]
+    # PyTorch's exporter declares no types in the body.
+    dtypes = list(map(from_onnx_type, codes)) if all(codes) else None
+    dtypes = dtypes or [item.dtype for item in mapped(ops.constant(0))]
     if all(isinstance(each, Listed) for each in sequences):
         rows = [mapped(ops.constant(index)) for index in range(int(count))]
         columns = (Listed(dtype, tuple(row[i] for row in rows)) for i, dtype in enumerate(dtypes))

@@ -170,3 +170,21 @@ def test_the_check_of_a_call_survives_every_transform(route):
 def test_the_check_copies_no_output():
     g = og.load(parse(TWO.format(COMBINED["a product"])))
     assert op_types(export([g["y"]]))[-2:] == ["Reshape", "Mul"]
+
+
+@pytest.mark.parametrize("optimize", [False, True])
+@pytest.mark.parametrize("wrong", ["a", "b", "seed"])
+def test_a_file_checks_the_names_that_a_user_declared(wrong, optimize):
+    g = og.Graph()
+    a, b = g.input("a", "float32", ["n"]), g.input("b", "float32", ["n"])
+    model = og.to_onnx({"y": a * b, "slope": og.grad(a * b, a, g.input_like("seed", a))})
+    feeds = dict.fromkeys(["a", "b", "seed"], np.float32([1, 2, 3]))
+    assert run_model(model, feeds, optimize=optimize)[1].tolist() == [1, 4, 9]
+    with pytest.raises(Exception, match="input_sizes_of_one_name_must_be_equal"):
+        run_model(model, {**feeds, wrong: np.float32([2])}, optimize=optimize)
+
+
+def test_the_check_of_declared_names_adds_no_input():
+    g = og.Graph()
+    a, b = g.input("a", "float32", ["n"]), g.input("b", "float32", ["n"])
+    assert [each.name for each in og.to_onnx({"slope": og.grad(a * b, a)}).graph.input] == ["b"]

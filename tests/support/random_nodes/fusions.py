@@ -140,3 +140,11 @@ def _group_query_attention(d):
         last = np.maximum(last, tokens - 1)
     optional = [*(rotary if attrs["do_rotary"] else [None] * 3), bias, sinks]
     return [*qkv, *cache, last, np.int32(total), *optional], attrs
+
+
+@makes("Inverse", MICROSOFT)
+def _inverse(d):
+    side = d.randint(1, 4)
+    return [
+        normal(*d.shape(0, 2, empty=False), side, side, scale=0.2) + np.eye(side, dtype="f")
+    ], {}

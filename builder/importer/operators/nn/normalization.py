@@ -170,7 +170,9 @@ def _lp_norm(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
 
 
 @importer("MeanVarianceNormalization")
-def _mean_variance_norm(x: Tensor, *, axes: tuple[int, ...] = (0, 2, 3)) -> Tensor:
+def _mean_variance_norm(
+    x: Tensor, *, axes: tuple[int, ...] = (0, 2, 3), epsilon: float = 9.999999717180685e-10
+) -> Tensor:
     wide = ops.widened(x)
-    centred = wide - ops.mean(wide, axes, keepdims=True)
-    return ops.astype(centred / (ops.std(wide, axes, keepdims=True) + 1e-9), x.dtype)
+    centred = wide - ops.mean(wide, axes or None, keepdims=True)
+    return ops.astype(centred / (ops.std(wide, axes or None, keepdims=True) + epsilon), x.dtype)
