@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 import onnxgrad as og
+from onnxgrad.builder.importer.registry import IMPORTERS
 from onnxgrad.builder.primitives import USER_RULES
 from support.running import assert_close, export, run, run_model
 from support.text_models import parse
@@ -20,7 +21,7 @@ def _vector(dtype="float64"):
     return og.Graph().input("x", dtype, ["n"])
 
 
-# ONNX Runtime runs this operator, ONNX has no schema for it, and onnxgrad has no rule.
+# ONNX Runtime runs this operator, and ONNX has no schema for it.
 INVERSE = """m (float[N, N] x) => (float[N] y) <float[2] w = {1, -2}> {
   h = com.microsoft.Inverse(x)  c = Cast<to = 1>(h)  t = Transpose(c)  y = MatMul(w, t)
 }"""
@@ -32,7 +33,8 @@ def _inverse(y, tangents, x):
 
 @pytest.mark.parametrize("shapes", ["stated", "declared"])
 @pytest.mark.parametrize("is_early", [False, True], ids=["after_loading", "before_loading"])
-def test_rule_at_all_orders(is_early, shapes, provider):
+def test_rule_at_all_orders(is_early, shapes, provider, monkeypatch):
+    monkeypatch.delitem(IMPORTERS, ("com.microsoft", "Inverse"))
     model = parse(INVERSE)
     like_input = (lambda x: x) if shapes == "stated" else None
     register = og.jvp_rule("Inverse", "com.microsoft", shapes=like_input)
