@@ -3,7 +3,7 @@
 There is one concept, the symbolic `Tensor`. Derivatives are Tensors too, so they nest.
 
     Get Tensors      `Graph`, `load`; NumPy's functions, as in `og.tanh`; `op` for any ONNX operator
-    Differentiate    `grad`, `jvp`, `hvp`, `jacobian`, `hessian`, `laplacian`
+    Differentiate    `grad`, `value_and_grad`, `jvp`, `hvp`, `jacobian`, `hessian`, `laplacian`
     Sparse matrices  `sparse_jacobian`, `sparse_hessian`
     Transform        `vmap`, `substitute`, `stop_gradient`, `jvp_rule`, `custom_gradient`
     Write            `save`, `to_onnx`
@@ -20,73 +20,60 @@ Example:
     {'slope': array([12.], dtype=float32), 'curvature': array([12.], dtype=float32)}
 """
 
-from . import explain, linalg, train
-from ._derivatives import (
-    grad,
-    hessian,
-    hvp,
-    jacobian,
-    jvp,
-    laplacian,
-    sparse_hessian,
-    sparse_jacobian,
-)
-from ._functions import *  # noqa: F403
-from .builder.errors import (
-    DerivativeWarning,
-    DTypeError,
-    Error,
-    ModelError,
-    NotDifferentiableError,
-    ShapeError,
-    UnknownNameError,
-    UnknownRankError,
-)
-from .builder.graph import Graph
-from .builder.importer.load import load
-from .builder.importer.single import op
-from .builder.ir.sizes import Size
-from .builder.ir.tensor import Tensor
-from .builder.substitution import substitute
-from .export.model import to_onnx
-from .export.write import save
-from .gradgen import gradient_op as _gradient_op  # noqa: F401  (registers its importer)
-from .gradgen.custom import custom_gradient, jvp_rule
-from .gradgen.sparse.matrices import SparseMatrix
-from .gradgen.vmap import vmap
-from .runtime.check.check import check
-from .runtime.check.report import CheckError, Report
-from .runtime.debug.debug import debug
-from .runtime.device import DeviceArray
-from .runtime.errors import FeedError, ProviderError, ProviderWarning, RunError
-from .runtime.session import Session
+import types as _types
+import typing as _typing
 
-# fmt: off
-__all__ = [  # noqa: RUF022
-    "DerivativeWarning",
-    "CheckError", "DTypeError", "DeviceArray", "Error", "FeedError", "Graph", "ModelError",
-    "NotDifferentiableError", "ProviderError", "ProviderWarning", "Report", "RunError", "Session",
-    "ShapeError", "Size", "Tensor", "UnknownNameError", "UnknownRankError", "check",
-    "custom_gradient", "debug", "explain", "grad", "hessian", "hvp", "jacobian", "jvp", "jvp_rule",
-    "laplacian", "linalg", "load", "op", "save", "substitute", "to_onnx", "train", "vmap",
-    "SparseMatrix", "sparse_hessian", "sparse_jacobian",
-    # The functions on Tensors.
-    "abs", "add", "all", "any", "arange", "arccos", "arccosh", "arcsin", "arcsinh", "arctan",
-    "arctan2", "arctanh", "argmax", "argmin", "argsort", "astype", "broadcast_to", "ceil", "clip",
-    "concatenate", "cond", "constant", "cos", "cosh", "cross", "cumprod", "cumsum", "det", "diag",
-    "diagonal", "diff", "divide", "dot", "einsum", "elu", "equal", "erf", "erfc", "exp",
-    "expand_dims", "expm1", "eye", "flatten", "flip", "floor", "floor_divide", "fmax", "fmin",
-    "full", "full_like", "gather_nd", "gelu", "greater", "greater_equal", "hardsigmoid",
-    "hardswish", "hypot", "identity", "index_add", "index_put", "interp", "isfinite", "isinf",
-    "isnan", "kron", "kthvalue", "layer_norm", "leaky_relu", "less", "less_equal", "linspace",
-    "log", "log1p", "log_softmax", "logaddexp", "logcumsumexp", "logical_and", "logical_not",
-    "logical_or", "logical_xor", "logsumexp", "matmul", "max", "maximum", "mean", "meshgrid", "min",
-    "minimum", "mod", "moveaxis", "multiply", "negative", "norm", "not_equal", "one_hot", "ones",
-    "ones_like", "outer", "pad", "power", "prod", "put_along_axis", "reciprocal", "relu",
-    "repeat_interleave", "reshape", "roll", "round", "rsqrt", "scan", "scatter_nd_add", "sigmoid",
-    "sign", "silu", "sin", "sinh", "softmax", "softplus", "sort", "split", "sqrt", "square",
-    "squeeze", "stack", "std", "stop_gradient", "subtract", "sum", "swapaxes", "take",
-    "take_along_axis", "tan", "tanh", "tensordot", "tile", "topk", "trace", "transpose", "tril",
-    "triu", "trunc", "unstack", "var", "view", "where", "while_loop", "zeros", "zeros_like",
-]
-# fmt: on
+from . import _numpy  # noqa: F401  (lets NumPy's functions take Tensors)
+from . import explain as explain
+from . import linalg as linalg
+from . import train as train
+from ._derivatives import grad as grad
+from ._derivatives import hessian as hessian
+from ._derivatives import hvp as hvp
+from ._derivatives import jacobian as jacobian
+from ._derivatives import jvp as jvp
+from ._derivatives import laplacian as laplacian
+from ._derivatives import sparse_hessian as sparse_hessian
+from ._derivatives import sparse_jacobian as sparse_jacobian
+from ._derivatives import value_and_grad as value_and_grad
+from ._functions import *  # noqa: F403
+from .builder.errors import DerivativeWarning as DerivativeWarning
+from .builder.errors import DTypeError as DTypeError
+from .builder.errors import Error as Error
+from .builder.errors import ModelError as ModelError
+from .builder.errors import NotDifferentiableError as NotDifferentiableError
+from .builder.errors import ShapeError as ShapeError
+from .builder.errors import UnknownNameError as UnknownNameError
+from .builder.errors import UnknownRankError as UnknownRankError
+from .builder.graph import Graph as Graph
+from .builder.importer.load import load as load
+from .builder.importer.single import op as op
+from .builder.ir.sizes import Size as Size
+from .builder.ir.tensor import Tensor as Tensor
+from .builder.substitution import substitute as substitute
+from .export.model import to_onnx as to_onnx
+from .export.write import save as save
+from .gradgen import gradient_op as _gradient_op  # noqa: F401  (registers its importer)
+from .gradgen.custom import custom_gradient as custom_gradient
+from .gradgen.custom import jvp_rule as jvp_rule
+from .gradgen.sparse.matrices import SparseMatrix as SparseMatrix
+from .gradgen.vmap import vmap as vmap
+from .runtime.check.check import check as check
+from .runtime.check.report import CheckError as CheckError
+from .runtime.check.report import Report as Report
+from .runtime.debug.debug import debug as debug
+from .runtime.device import DeviceArray as DeviceArray
+from .runtime.errors import FeedError as FeedError
+from .runtime.errors import ProviderError as ProviderError
+from .runtime.errors import ProviderWarning as ProviderWarning
+from .runtime.errors import RunError as RunError
+from .runtime.session import Session as Session
+
+# Type checkers take the names above as they stand, and could not follow this list.
+if not _typing.TYPE_CHECKING:
+    __all__ = ["explain", "linalg", "train"]
+    __all__ += [
+        name
+        for name, value in list(globals().items())
+        if name[0] != "_" and not isinstance(value, _types.ModuleType)
+    ]

@@ -1,11 +1,8 @@
 """Linear algebra as in `numpy.linalg`: batched, with run-time sizes, and written in plain ONNX."""
 
-from ._functions import det
-from .builder import ops as _ops
+from .builder.ops import publish as _publish
+from .builder.ops.linalg import *  # noqa: F403
 
-cholesky = _ops.distinct(_ops.cholesky)
-inv = _ops.distinct(_ops.inv)
-slogdet = _ops.distinct(_ops.slogdet)
-solve = _ops.distinct(_ops.solve)
-
+# ruff: noqa: F405
 __all__ = ["cholesky", "det", "inv", "slogdet", "solve"]
+_publish(globals(), __all__)

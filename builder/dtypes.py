@@ -1,5 +1,8 @@
 """Element types."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -26,6 +29,24 @@ HALVES: frozenset[DType] = frozenset({FLOAT16, BFLOAT16})
 FLOATS: frozenset[DType] = HALVES | {FLOAT32, FLOAT64}
 
 
+class _WeakFloat(str):
+    """A name for float32 that can be told from one that the user typed."""
+
+
+# The dtype of floats that name none: float32, but float64 inside `in_float64`. See ops/weak.py.
+WEAK_FLOAT = _WeakFloat("float32")
+_weak_float: ContextVar[DType] = ContextVar("weak_float", default=FLOAT32)
+
+
+@contextmanager
+def in_float64() -> Iterator[None]:
+    token = _weak_float.set(FLOAT64)
+    try:
+        yield
+    finally:
+        _weak_float.reset(token)
+
+
 def is_float(dtype: DType) -> bool:
     return dtype in FLOATS
 
@@ -40,6 +61,8 @@ def tangent_dtype(dtype: DType) -> DType:
 
 
 def as_dtype(dtype: DTypeLike) -> DType:
+    if dtype is WEAK_FLOAT:
+        return _weak_float.get()
     try:
         if dtype is None:
             raise TypeError

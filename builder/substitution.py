@@ -31,8 +31,10 @@ def check_not_bypassed(tensors: Iterable[Tensor], nodes: Iterable[Node], verb: s
 
 def check_replaceable(tensors: Collection[Tensor], nodes: Sequence[Node], verb: str) -> None:
     check_not_bypassed(tensors, nodes, verb)
-    settings = built_on(nodes)
+    settings, made = built_on(nodes), set(nodes)
     for tensor in tensors:
+        if tensor.wide is not None and tensor.wide.node in made:
+            raise ops.used_in_float64(tensor, verb)
         if tensor in settings:
             raise Error(
                 f"{tensor!r} cannot {verb}: it sets a shape or an axis, and the graph was built "

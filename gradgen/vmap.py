@@ -10,7 +10,7 @@ from ..builder.errors import DTypeError, ShapeError
 from ..builder.ir import sizes
 from ..builder.ir.sizes import Dim
 from ..builder.ir.tensor import Tensor
-from ..builder.ir.trees import leaves, map_with_prefix
+from ..builder.ir.trees import leaves, map_leaves, map_with_prefix
 from . import rules  # noqa: F401  (fills the tables)
 from .analysis.activity import active_nodes, value_inputs
 from .transforms.batch import batch, item_of
@@ -19,10 +19,10 @@ from .transforms.batch import batch, item_of
 def _mapped_first(axis: Any, value: Any) -> Tensor | None:
     if axis is None:
         return None
-    x = ops.as_tensor(value)
+    x = ops.as_weak(value)
     if x.ndim == 0:
         raise ShapeError(f"vmap cannot map over {x!r}, which has no axis. Give it None in in_axes.")
-    return ops.moveaxis(x, ops.as_axis(axis, x.ndim), 0)
+    return ops.weakly_typed(ops.moveaxis)(x, ops.as_axis(axis, x.ndim), 0)
 
 
 def vmap(fn: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
@@ -58,28 +58,32 @@ def vmap(fn: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callabl
         count: Dim = found[0].shape[0]
         for many in found:
             count = sizes.agree(count, many.shape[0], "the mapped axes of vmap")
-        stacks = [ops.checked_shape(t, (count, *t.shape[1:]), "an argument") for t in found]
-        items = list(map(item_of, stacks))
-        remaining = iter(items)
-        inner, named = map_with_prefix(
-            lambda axis, value: value if axis is None else next(remaining), axes, given, "in_axes"
-        )
-        returned = map_with_prefix(_as_result, None, fn(*inner, **named), "out_axes")
-        results = leaves(returned, "the result of the mapped function")
-        stacked = iter(batch(results, dict(zip(items, stacks, strict=True)), count))
+        batches: dict[Tensor, Tensor] = {}
 
+        @ops.weakly_typed
+        def item(many: Tensor) -> Tensor:
+            many = ops.checked_shape(many, (count, *many.shape[1:]), "an argument")
+            batches[one := item_of(many)] = many
+            return one
+
+        items = iter([item(many) for many in found])
+        inner, named = map_with_prefix(
+            lambda axis, value: value if axis is None else next(items), axes, given, "in_axes"
+        )
+        returned = map_leaves(ops.as_weak, fn(*inner, **named))
+        results = leaves(returned, "the result of the mapped function")
+        results += [y.wide for y in results if y.wide is not None]
+        stacked = dict(zip(results, batch(results, batches, count), strict=True))
+
+        @ops.weakly_typed
         def placed(axis: Any, y: Tensor) -> Tensor:
-            many: Any = next(stacked)
+            many: Any = stacked[y]
             if axis is not None:
                 return P.Identity(ops.moveaxis(many, 0, ops.as_axis(axis, many.ndim)))
-            if y in active_nodes([y], items, follow=value_inputs)[1]:
+            if y in active_nodes([y], batches, follow=value_inputs)[1]:
                 raise ShapeError(f"out_axes is None for {y!r}, which differs from item to item.")
             return P.Identity(y)
 
         return map_with_prefix(placed, out_axes, returned, "out_axes")
 
     return mapped
-
-
-def _as_result(axis: None, value: Any) -> Tensor:
-    return ops.as_tensor(value)

@@ -16,7 +16,7 @@ from .feeds import Signature, Slot, converted
 from .memory import first_run_options, trim_heap
 from .options import SessionOptions, session_options
 from .providers import NAMES, Provider, choose_provider, open_session
-from .source import Model, Source, as_source
+from .source import OUTPUT_SUFFIX, Model, Source, as_source
 
 _EXTERNAL_FOLDER = "session.model_external_initializers_file_folder_path"
 _FATAL_ONLY = 4
@@ -97,7 +97,8 @@ class Session:
         self._signature = Signature(required, optional, self._source.unused, names_bind=is_ours)
         self._slots = {slot.name: slot for slot in (*required, *optional)}
         self.input_names: tuple[str, ...] = tuple(slot.name for slot in required)
-        self.output_names: tuple[str, ...] = tuple(slot.name for slot in outputs)
+        self._in_model = {slot.name.removesuffix(OUTPUT_SUFFIX): slot.name for slot in outputs}
+        self.output_names: tuple[str, ...] = tuple(self._in_model)
         self._containers = {slot.name for slot in (*required, *outputs) if slot.dtype is None}
         self._needs_binding = not all(
             slot.dtype is None or is_numpy_native(slot.dtype) for slot in (*required, *outputs)
@@ -151,7 +152,9 @@ class Session:
                 bound = self._run_bound(feeds, names, "cpu")
                 return {name: array.numpy() for name, array in bound.items()}
         try:
-            results = self._session.run(names, feeds, self._run_options)
+            results = self._session.run(
+                [self._in_model[n] for n in names], feeds, self._run_options
+            )
         except Exception as failure:
             raise self._run_error(failure, feeds) from None
         if self._run_options is not None:
@@ -214,9 +217,9 @@ class Session:
                 binding.bind_ortvalue_input(name, value)
             for name in names:
                 if into and name in into:
-                    binding.bind_ortvalue_output(name, into[name]._value)
+                    binding.bind_ortvalue_output(self._in_model[name], into[name]._value)
                 else:
-                    binding.bind_output(name, *place)
+                    binding.bind_output(self._in_model[name], *place)
             binding.synchronize_inputs()
             self._session.run_with_iobinding(binding, self._run_options)
             binding.synchronize_outputs()
@@ -227,7 +230,7 @@ class Session:
             self._end_first_run()
         results = dict(zip(names, arrays, strict=True))
         # An output that is an input may share its memory, which the caller may free or change.
-        for name in feeds.keys() & results.keys():
+        for name in feeds.keys() & map(self._in_model.get, names):
             results[name] = self.to_device(name, feeds[name])
         return results
 

@@ -30,6 +30,9 @@ from .mapping import LEAST_FILE, Outline
 Model: TypeAlias = str | os.PathLike[str] | bytes | ModelProto | Mapping[str, Tensor]
 _T = TypeVar("_T")
 
+# A Session's output may have the name of an input, as gradients in a dict do. ONNX's may not.
+OUTPUT_SUFFIX = "/onnxgrad.output"
+
 
 class Source:
     """Bytes, or a file. ONNX Runtime reads a file itself, so that no second copy stays in memory.
@@ -155,6 +158,11 @@ def _serialized(model: ModelProto) -> bytes:
 
 
 def _from_tensors(outputs: Mapping[str, Tensor], target: TargetName) -> Source:
+    graphs = {t.graph for t in outputs.values() if isinstance(t, Tensor) and t.graph}
+    taken = {n: t for graph in graphs for n, t in {**graph.inputs, **graph.weights}.items()}
+    outputs = {
+        name if taken.get(name, y) is y else name + OUTPUT_SUFFIX: y for name, y in outputs.items()
+    }
     try:
         source = Source(_serialized(to_onnx(outputs, target=target)))
     except ModelError:
@@ -165,8 +173,7 @@ def _from_tensors(outputs: Mapping[str, Tensor], target: TargetName) -> Source:
             source = Source(DataFile(path), path)
             weakref.finalize(source, stack.pop_all().close)
         source.is_scratch = True
-    graphs = {tensor.graph for tensor in outputs.values()}
-    source.unused = tuple(name for graph in graphs if graph for name in graph.inputs)
+    source.unused = tuple(name for graph in graphs for name in graph.inputs)
     return source
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
@@ -97,13 +98,16 @@ def originating(origin: Origin | None) -> Iterator[None]:
 class Node:
     """One application of a primitive, immutable once built. Serials rise along every edge."""
 
-    __slots__ = ("attrs", "inputs", "op", "origin", "outputs", "serial")
+    __slots__ = ("__weakref__", "attrs", "inputs", "op", "origin", "outputs", "serial")
 
     def __init__(self, op: Primitive, inputs: Tensors, attrs: Attrs, serial: int = 0) -> None:
         self.op, self.inputs, self.attrs = op, inputs, attrs
         self.origin = scope.origin or Origin(op.name)
         self.serial = serial or next_serial()
         self.outputs: Tensors = ()
+        for operand in inputs:
+            if operand.writable is not None:
+                operand.writable.readers.append(weakref.ref(self))
 
 
 class Fresh:

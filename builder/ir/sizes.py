@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias, cast
 
 import numpy as np
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 _serials = itertools.count()
 _PROOF_DEPTH = 3
+# A size times 0.5 is a Tensor. `ops` fills this table when it is imported.
+FLOAT_ARITHMETIC: dict[str, Callable[..., Any]] = {}
 
 
 class Atom:
@@ -99,7 +101,7 @@ class Size:
 
     def __add__(self, other: Dim) -> Dim:
         if not _is_dim(other):
-            return cast(Dim, self._foreign(other))
+            return cast(Dim, _as_floats("add", self, other))
         return _collect((*self.terms, *terms_of(other)))
 
     __radd__ = __add__
@@ -117,7 +119,7 @@ class Size:
         if type(other) is int and other:
             return self if other == 1 else Size(tuple((m, n * other) for m, n in self.terms))
         if not _is_dim(other):
-            return cast(Dim, self._foreign(other))
+            return cast(Dim, _as_floats("multiply", self, other))
         return _collect(
             (tuple(sorted(left + right, key=_serial)), a * b)
             for left, a in self.terms
@@ -128,8 +130,14 @@ class Size:
 
     def __pow__(self, exponent: int) -> Dim:
         if not isinstance(exponent, int) or exponent < 0:
-            self._not_a_number()
+            return cast(Dim, _as_floats("multiply", self, 1.0) ** exponent)
         return product([self] * exponent)
+
+    def __truediv__(self, other: Any) -> Any:
+        return _as_floats("divide", self, other)
+
+    def __rtruediv__(self, other: Any) -> Any:
+        return _as_floats("divide", other, self)
 
     def __floordiv__(self, other: Dim) -> Dim:
         return floordiv(self, other) if _is_dim(other) else self._foreign(other)
@@ -151,10 +159,11 @@ class Size:
     def _not_a_number(self) -> NoReturn:
         raise ShapeError(
             f"the size {self} is known only at run time, so it has no Python value. Combine it "
-            "with ints through + - * // %, or with a Tensor, as in x / n or og.astype(n, x.dtype)."
+            "with numbers or Tensors through arithmetic or a function such as og.sqrt, and choose "
+            "by it with og.where or og.cond, as in og.less(n, 3)."
         )
 
-    __truediv__ = __rtruediv__ = __lt__ = __le__ = __gt__ = __ge__ = _foreign
+    __lt__ = __le__ = __gt__ = __ge__ = _foreign
     __int__ = __float__ = __index__ = __bool__ = _not_a_number
 
     def __repr__(self) -> str:
@@ -167,6 +176,11 @@ class Size:
 
 Dim: TypeAlias = int | Size
 Shape: TypeAlias = tuple[Dim, ...]
+
+
+def _as_floats(name: str, *operands: Any) -> Any:
+    is_plain = all(isinstance(each, int | float | Size | np.number) for each in operands)
+    return FLOAT_ARITHMETIC[name](*operands) if is_plain else NotImplemented
 
 
 def _is_dim(value: object) -> bool:

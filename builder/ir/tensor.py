@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from numpy.typing import DTypeLike
 from onnx import TypeProto
 
 from ..dtypes import Array, DType
-from ..errors import Error, ShapeError, UnknownRankError
+from ..errors import DTypeError, Error, ShapeError, UnknownRankError
 from .sizes import Dim, Shape, product
 
 if TYPE_CHECKING:
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 
 # The operators are built on Tensor, so `ops` fills this table when it is imported.
 METHODS: dict[str, Callable[..., Tensor]] = {}
+# Likewise for assignment, conversion to numbers, and the protocols of NumPy and the array API.
+PROTOCOLS: dict[str, Callable[..., Any]] = {}
 
 
 class UnknownShape:
@@ -34,6 +37,10 @@ class UnknownShape:
         self.tensor, self.declared = tensor, declared
 
 
+class _NoLength(ShapeError, TypeError):
+    """Also a TypeError, by which code such as `numpy.iterable` tells a scalar."""
+
+
 def _operator(name: str) -> Callable[..., Tensor]:
     return lambda self, *others: METHODS[name](self, *others)
 
@@ -42,15 +49,37 @@ def _reflected(name: str) -> Callable[[Tensor, Any], Tensor]:
     return lambda self, other: METHODS[name](other, self)
 
 
+def _protocol(name: str) -> Callable[..., Any]:
+    return lambda self, *args, **kwargs: PROTOCOLS[name](self, *args, **kwargs)
+
+
+def _like_numpy(name: str) -> Callable[..., Tensor]:
+    def method(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        result: Tensor = getattr(np, name)(self, *args, **kwargs)
+        return result
+
+    method.__doc__ = f"The same as `numpy.{name}(self, ...)`."
+    return method
+
+
 class Tensor:
     """A symbolic array in a Graph, with NumPy's operators, indexing and broadcasting.
 
     `dtype`, `shape`, `ndim`, `size`, `name` and `graph` are public; other attributes are not.
     """
 
-    __slots__ = ("dims", "dtype", "elements", "graph", "is_fed", "name", "node", "range", "value")
-    # Makes NumPy hand `array * tensor` to our reflected operators.
-    __array_ufunc__ = None
+    # fmt: off
+    __slots__ = (
+        "computed", "dims", "dtype", "elements", "graph", "is_fed", "name", "node", "range",
+        "value", "wide", "writable",
+    )
+    # fmt: on
+    __array_ufunc__ = _protocol("ufunc")
+    __array_function__ = _protocol("function")
+    __array_namespace__ = _protocol("namespace")
+    __array__ = _protocol("array")
+    # The array API's name for where the elements are. A Session chooses the real one.
+    device = "cpu"
 
     def __init__(
         self,
@@ -69,6 +98,12 @@ class Tensor:
         # Caches of `values.elements` and `ranges.range_of`.
         self.elements: Shape | None = None
         self.range: Any = None
+        # Its numbers, once a user has converted it to an array.
+        self.computed: Array | None = None
+        # If it is weakly typed, the same Tensor in float64. See `ops/weak.py`.
+        self.wide: Tensor | None = None
+        # If it can be assigned to, a record from `ops/writing.py`.
+        self.writable: Any = None
 
     @property
     def has_rank(self) -> bool:
@@ -114,7 +149,7 @@ class Tensor:
 
     def flatten(self) -> Tensor:
         """All elements as a vector."""
-        return self.reshape(-1)
+        return METHODS["flatten"](self)
 
     def astype(self, dtype: DTypeLike) -> Tensor:
         """The same as `og.astype(self, ...)`."""
@@ -176,11 +211,33 @@ class Tensor:
         """The same as `og.dot(self, ...)`."""
         return METHODS["dot"](self, y)
 
-    __getitem__ = _operator("getitem")
+    def copy(self) -> Tensor:
+        """The same value, in a Tensor that can be assigned to without changing this one."""
+        return METHODS["identity"](self)
+
+    def item(self) -> Any:
+        """The only element as a Python number, if it depends on no input."""
+        return self.__array__().item()
+
+    def tolist(self) -> Any:
+        """The elements as nested lists, if they depend on no input."""
+        return self.__array__().tolist()
+
+    def to_device(self, device: str, /, *, stream: None = None) -> Tensor:
+        """This Tensor. The array API asks for the method, but a Session chooses the device."""
+        return self
+
+    all, any, argsort, conj = map(_like_numpy, ("all", "any", "argsort", "conj"))
+    cumprod, diagonal, nonzero = map(_like_numpy, ("cumprod", "diagonal", "nonzero"))
+    ravel, repeat, round = map(_like_numpy, ("ravel", "repeat", "round"))
+    take, trace = map(_like_numpy, ("take", "trace"))
+    real, imag = property(_like_numpy("real")), property(_like_numpy("imag"))
+
+    __getitem__, __setitem__ = _operator("getitem"), _protocol("setitem")
     __neg__ = _operator("negative")
     __pos__ = _operator("identity")
     __abs__ = _operator("abs")
-    __invert__ = _operator("logical_not")
+    __invert__ = _operator("bitwise_invert")
     __add__, __radd__ = _operator("add"), _reflected("add")
     __sub__, __rsub__ = _operator("subtract"), _reflected("subtract")
     __mul__, __rmul__ = _operator("multiply"), _reflected("multiply")
@@ -189,9 +246,11 @@ class Tensor:
     __mod__, __rmod__ = _operator("mod"), _reflected("mod")
     __pow__, __rpow__ = _operator("power"), _reflected("power")
     __matmul__, __rmatmul__ = _operator("matmul"), _reflected("matmul")
-    __and__, __rand__ = _operator("logical_and"), _reflected("logical_and")
-    __or__, __ror__ = _operator("logical_or"), _reflected("logical_or")
-    __xor__, __rxor__ = _operator("logical_xor"), _reflected("logical_xor")
+    __and__, __rand__ = _operator("bitwise_and"), _reflected("bitwise_and")
+    __or__, __ror__ = _operator("bitwise_or"), _reflected("bitwise_or")
+    __xor__, __rxor__ = _operator("bitwise_xor"), _reflected("bitwise_xor")
+    __lshift__, __rlshift__ = _operator("bitwise_left_shift"), _reflected("bitwise_left_shift")
+    __rshift__, __rrshift__ = _operator("bitwise_right_shift"), _reflected("bitwise_right_shift")
     __lt__, __gt__ = _operator("less"), _operator("greater")
     __le__, __ge__ = _operator("less_equal"), _operator("greater_equal")
 
@@ -204,21 +263,48 @@ class Tensor:
     __hash__ = object.__hash__
 
     def __bool__(self) -> bool:
-        raise Error(
-            "a Tensor has no truth value until the graph runs. Choose with og.where or og.cond."
-        )
+        return bool(self._number("a truth value"))
 
-    def __array__(self, *args: Any, **kwargs: Any) -> Array:
-        raise Error("a Tensor is symbolic and holds no numbers. Compute it with og.Session.")
+    def __int__(self) -> int:
+        return int(self._number("an int"))
 
-    def __setitem__(self, key: Any, value: Any) -> None:
-        raise Error("a Tensor cannot be changed in place. Use og.index_put or og.where.")
+    def __float__(self) -> float:
+        return float(self._number("a float"))
 
-    def __iter__(self) -> Iterator[Tensor]:
+    def __index__(self) -> int:
+        if self.dtype.kind not in "iu":
+            raise DTypeError(f"cannot use {self!r} as an index or a size, as it is no integer.")
+        return int(self._number("an int"))
+
+    def _number(self, wanted: str) -> Any:
+        array = PROTOCOLS["numbers"](self, wanted)
+        if array.size != 1:
+            raise ShapeError(
+                f"cannot convert {self!r} to {wanted}, since it has {array.size} elements. Index "
+                "it, or reduce it with a function such as og.any or og.sum."
+            )
+        return array.item()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.__array__().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return np.empty(0).__dlpack_device__()
+
+    def __copy__(self) -> Tensor:
+        return self.copy()
+
+    def __len__(self) -> int:
         length = self.shape[0] if self.shape else None
         if not isinstance(length, int):
-            raise ShapeError(f"cannot iterate over {self!r}: it has no first axis of static size.")
-        return (self[row] for row in range(length))
+            raise _NoLength(
+                f"cannot iterate over {self!r} or take its len, as it has no first axis of static "
+                "size. For a dynamic size use x.shape[0], and og.scan or og.vmap to go over it."
+            )
+        return length
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[row] for row in range(len(self)))
 
     def __repr__(self) -> str:
         shape = list(self.shape) if self.has_rank else "of unknown rank"

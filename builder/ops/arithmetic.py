@@ -12,6 +12,9 @@ from ..ir.node import Primitive
 from ..ir.tensor import Tensor
 from .operands import Operand, as_bool, as_float, as_tensor, astype, common, constant
 
+# As in NumPy, a product of masks is their intersection.
+_ON_BOOLS = {P.Equal: P.Equal, P.Mul: P.And, P.Min: P.And, P.Add: P.Or, P.Max: P.Or}
+
 
 def _documented(function: Callable[..., Tensor], name: str, doc: str) -> None:
     function.__name__ = function.__qualname__ = name
@@ -31,7 +34,9 @@ def _of_numbers(op: Primitive, name: str) -> Callable[..., Tensor]:
         first, last = operands[0], operands[-1]
         same = type(first) is Tensor and type(last) is Tensor and first.dtype == last.dtype
         tensors: list[Tensor] = operands if same else common(*operands)  # type: ignore[assignment]
-        if tensors[0].dtype == BOOL and op is not P.Equal:
+        if tensors[0].dtype == BOOL and op in _ON_BOOLS:
+            return _ON_BOOLS[op](*tensors)
+        if tensors[0].dtype == BOOL:
             raise DTypeError(f"{name} needs numbers, not bool. Use & | ~, or convert with astype.")
         return op(*tensors)
 
@@ -140,11 +145,10 @@ def not_equal(x: Operand, y: Operand) -> Tensor:
 
 def divide(x: Operand, y: Operand) -> Tensor:
     """Elementwise true division."""
-    has_tensor = isinstance(x, Tensor) or isinstance(y, Tensor)
-    a, b = common(x, y) if has_tensor else common(as_float(x, "divide"), y)
-    if not is_float(a.dtype):
-        raise DTypeError(f"/ needs float Tensors, not {a.dtype}. Use //, or convert with astype.")
-    return P.Div(a, b)
+    if not isinstance(x, Tensor) and not isinstance(y, Tensor):
+        x, y = common(as_float(x, "divide"), y)
+    a, b = common(x, y)
+    return P.Div(as_float(a, "divide"), as_float(b, "divide"))
 
 
 def mod(x: Operand, y: Operand) -> Tensor:
@@ -202,7 +206,7 @@ def isfinite(x: Operand) -> Tensor:
 
 def clip(x: Operand, min: Operand | None = None, max: Operand | None = None) -> Tensor:
     """Limit x to [min, max]. On a bound the gradient goes to the bound, so it is 0 in x."""
-    x = as_tensor(x)
+    x = common(x, *(bound for bound in (min, max) if bound is not None))[0]
     if not is_float(x.dtype):
         x = x if min is None else maximum(x, min)
         return x if max is None else minimum(x, max)
@@ -252,7 +256,7 @@ def expm1(x: Operand) -> Tensor:
 
 def logaddexp(x: Operand, y: Operand) -> Tensor:
     """log(exp(x) + exp(y)) without overflow."""
-    x, y = common(x, y)
+    x, y = (as_float(each, "logaddexp") for each in common(x, y))
     first = x >= y
     high, low = where(first, x, y), where(first, y, x)
     # With both at -inf, or one at +inf, the difference would be NaN.
@@ -276,20 +280,20 @@ def arctan2(y: Operand, x: Operand) -> Tensor:
         >>> float(og.Session({"dx": og.grad(og.arctan2(2, x), x)}).run({"x": 0})["dx"])
         -0.5
     """
-    y, x = common(y, x)
-    v, u = widened(as_float(y, "arctan2")), widened(x)
+    y, x = (as_float(each, "arctan2") for each in common(y, x))
+    v, u = widened(y), widened(x)
     is_steep = abs(v) > abs(u)
     # The smaller over the larger, so that no derivative meets a pole.
     small, large = where(is_steep, -u, v), where(is_steep, v, u)
     is_origin, is_far = (large == 0) & (small == 0), isinf(small) & isinf(large)
     diagonal = where(is_far, sign(small) * sign(large), 0)
     slope = where(is_origin | is_far, diagonal, small / where(is_origin | is_far, 1, large))
-    half_turn = where(_is_negative(v), -math.pi, constant(math.pi, v.dtype))
-    turn = where(is_steep, half_turn / 2, where(_is_negative(u), half_turn, 0))
+    half_turn = where(is_negative(v), -math.pi, constant(math.pi, v.dtype))
+    turn = where(is_steep, half_turn / 2, where(is_negative(u), half_turn, 0))
     return astype(arctan(slope) + turn, y.dtype)
 
 
-def _is_negative(x: Tensor) -> Tensor:
+def is_negative(x: Tensor) -> Tensor:
     """Also of -0."""
     return (x < 0) | (1 / x < 0)
 
@@ -309,8 +313,8 @@ def hypot(x: Operand, y: Operand) -> Tensor:
         >>> og.Session({"dx": og.grad(og.hypot(x, 0), x)}).run({"x": [0, -3]})["dx"].tolist()
         [0.0, -1.0]
     """
-    x, y = common(x, y)
-    a, b = widened(as_float(x, "hypot")), widened(y)
+    x, y = (as_float(each, "hypot") for each in common(x, y))
+    a, b = widened(x), widened(y)
     # A power of two divides exactly, and has no derivative in a saved file either.
     limit = float(np.finfo(a.dtype).max) ** 0.25
     larger, step = maximum(abs(a), abs(b)), 2.0 ** (np.finfo(a.dtype).maxexp * 11 // 16)

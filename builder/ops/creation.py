@@ -3,7 +3,7 @@
 from numpy.typing import DTypeLike
 
 from .. import primitives as P
-from ..dtypes import FLOAT32, as_dtype, is_float
+from ..dtypes import WEAK_FLOAT, as_dtype, is_float
 from ..errors import DTypeError, Error, ShapeError
 from ..ir import sizes
 from ..ir.sizes import Dim, Shape
@@ -23,12 +23,12 @@ def full(shape: ShapeLike, fill_value: Operand, dtype: DTypeLike | None = None) 
     return broadcast_to(_typed(fill_value, dtype), as_shape(shape))
 
 
-def zeros(shape: ShapeLike, dtype: DTypeLike = "float32") -> Tensor:
+def zeros(shape: ShapeLike, dtype: DTypeLike = WEAK_FLOAT) -> Tensor:
     """A Tensor of zeros."""
     return full(shape, 0, dtype)
 
 
-def ones(shape: ShapeLike, dtype: DTypeLike = "float32") -> Tensor:
+def ones(shape: ShapeLike, dtype: DTypeLike = WEAK_FLOAT) -> Tensor:
     """A Tensor of ones."""
     return full(shape, 1, dtype)
 
@@ -71,7 +71,7 @@ def arange(
     return astype(counter if first == 0 else counter + first, dtype)
 
 
-def eye(n: Dim, m: Dim | None = None, dtype: DTypeLike = "float32") -> Tensor:
+def eye(n: Dim, m: Dim | None = None, dtype: DTypeLike = WEAK_FLOAT) -> Tensor:
     """An n by m matrix with ones on its diagonal."""
     rows, columns = as_shape([n, n if m is None else m])
     return astype(P.Equal(iota(rows, 0, 2), iota(columns, 1, 2)), dtype)
@@ -86,10 +86,10 @@ def linspace(
 ) -> Tensor:
     """`num` evenly spaced numbers from `start` to `stop`, along a new first axis.
 
-    The dtype is by default that of the ends that are float Tensors or arrays, or else float32.
+    The dtype is by default that of the ends that are float Tensors or arrays, or else weak.
     """
     count, typed = as_size(num), [end.dtype for end in (start, stop) if hasattr(end, "dtype")]
-    target = next(filter(is_float, typed), FLOAT32) if dtype is None else as_dtype(dtype)
+    target = as_dtype(next(filter(is_float, typed), WEAK_FLOAT) if dtype is None else dtype)
     if not is_float(target):
         raise DTypeError(f"linspace makes floats, not {target}. For integers, use arange.")
     if sizes.at_least(-1, count):
@@ -117,7 +117,7 @@ def meshgrid(*vectors: Operand, indexing: str = "xy") -> list[Tensor]:
 
 
 def one_hot(
-    indices: Operand, num_classes: Dim | Tensor, dtype: DTypeLike = "float32", axis: int = -1
+    indices: Operand, num_classes: Dim | Tensor, dtype: DTypeLike = WEAK_FLOAT, axis: int = -1
 ) -> Tensor:
     """1 at each index along a new axis, and 0 elsewhere.
 

@@ -11,10 +11,10 @@ from ..errors import DTypeError, Error, ShapeError
 from ..ir import sizes
 from ..ir.sizes import Dim, Shape, Size, product
 from ..ir.tensor import Tensor
-from ..ir.values import elements, sizes_tensor
+from ..ir.values import elements, known_array, sizes_tensor
 from .arithmetic import equal, where
 from .creation import full, iota, ones
-from .operands import Operand, as_axis, as_index, as_size, as_tensor, astype, common
+from .operands import Operand, as_axis, as_index, as_size, as_tensor, astype, common, constant
 from .raw import constant_op
 from .shaping import broadcast_arrays, broadcast_to, flatten, reshape, stack
 
@@ -185,6 +185,8 @@ def overwrite_nd(x: Tensor, index: Tensor, updates: Tensor) -> Tensor:
 
 def nonzero_rows(mask: Tensor) -> Tensor:
     """The coordinates of the true elements, as a matrix with one row for each axis."""
+    if (known := known_array(mask)) is not None:
+        return constant(np.array(np.nonzero(np.atleast_1d(known)), INT64))
     (found,) = constant_op("NonZero", mask if mask.ndim else reshape(mask, [1]))
     return found
 

@@ -1,10 +1,11 @@
-"""Piecewise linear functions."""
+"""Piecewise linear functions, and the bisection that finds the piece."""
+
+from collections.abc import Callable
 
 from ..dtypes import INT64
 from ..errors import ShapeError
-from ..ir import sizes
 from ..ir.tensor import Tensor
-from .arithmetic import equal, minimum, where, widened
+from .arithmetic import equal, less_equal, minimum, where, widened
 from .control import fori_loop
 from .creation import zeros_like
 from .gather import take
@@ -13,20 +14,22 @@ from .reductions import doublings
 from .shaping import checked_shape
 
 
-def _last_not_above(points: Tensor, x: Tensor) -> Tensor:
-    """By bisection, the position of the last of the rising points that is at most x, or 0."""
-    last = points.shape[0] - 1
+def count_leading(
+    points: Tensor, x: Tensor, precedes: Callable[[Tensor, Tensor], Tensor]
+) -> Tensor:
+    """By bisection, for each element of x, how many of the sorted points precede it."""
+    length = points.shape[0]
 
     def advance(found: Tensor, reach: Tensor | int) -> Tensor:
-        tried = minimum(found + reach, last)
-        return where(take(points, tried, 0) <= x, tried, found)
+        tried = minimum(found + reach, length)
+        return where(precedes(take(points, tried - 1, 0), x), tried, found)
 
     found = zeros_like(x, INT64)
-    if isinstance(last, int):
-        for exponent in reversed(range(last.bit_length())):
+    if isinstance(length, int):
+        for exponent in reversed(range(length.bit_length())):
             found = advance(found, 2**exponent)
         return found
-    reaches, rounds = doublings(last + 1)
+    reaches, rounds = doublings(length + 1)
     return fori_loop(rounds, lambda i, found: [advance(found, reaches[rounds - 1 - i])], [found])[0]
 
 
@@ -43,7 +46,7 @@ def interp(
     if xp.ndim != 1 or xp.size == 0:
         raise ShapeError(f"xp of interp must be a vector of one or more points, not {xp!r}.")
     fp, last = checked_shape(fp, xp.shape, "fp of interp"), xp.shape[0] - 1
-    low = minimum(_last_not_above(xp, x), sizes.maximum(last - 1, 0))
+    low = count_leading(xp[1:-1], x, less_equal)
     high = minimum(low + 1, last)
     start, width = take(xp, low, 0), take(xp, high, 0) - take(xp, low, 0)
     is_before, is_after, is_step = x < xp[0], x > xp[-1], equal(width, 0)

@@ -17,12 +17,16 @@ class SlogdetResult(NamedTuple):
     logabsdet: Tensor
 
 
-def _square(a: Tensor, what: str) -> Tensor:
-    """`a` in float32 or float64, with one symbol for its last two sizes."""
+def square_matrices(a: Tensor, what: str) -> Tensor:
+    """`a` with one symbol for its last two sizes."""
     if a.ndim < 2 or sizes.differ(*a.shape[-2:]):
         raise ShapeError(f"{what} needs square matrices, not {a!r}.")
     n = sizes.agree(a.shape[-2], a.shape[-1], what)
-    return widened(checked_shape(a, (*a.shape[:-2], n, n), what))
+    return checked_shape(a, (*a.shape[:-2], n, n), what)
+
+
+def _square(a: Tensor, what: str) -> Tensor:
+    return widened(square_matrices(a, what))
 
 
 def solve(a: Operand, b: Operand) -> Tensor:

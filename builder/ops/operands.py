@@ -8,18 +8,32 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .. import primitives as P
-from ..dtypes import BOOL, FLOAT32, INT64, Array, DType, as_dtype, is_float, is_integer
+from ..dtypes import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    WEAK_FLOAT,
+    Array,
+    DType,
+    as_dtype,
+    is_float,
+    is_integer,
+)
 from ..errors import DTypeError, ShapeError
 from ..files.storage import ArrayStorage, RoundedStorage
-from ..ir.node import next_serial
+from ..ir.node import next_serial, scope
 from ..ir.sizes import Dim, Shape, Size
 from ..ir.tensor import Tensor
+from ..ir.trees import flat, map_leaves
 from ..ir.values import elements, recording_reads, sizes_tensor
 from ..limits import MAX_FOLDED_ELEMENTS
 
 Operand: TypeAlias = Tensor | float | Size | Array | np.generic | Sequence[Any]
 Axes: TypeAlias = int | Sequence[int] | None
 ShapeLike: TypeAlias = Dim | Tensor | Sequence[Dim | Tensor] | Array
+
+NO_COMPLEX = "complex numbers are not supported. Keep the two parts as real Tensors."
 
 _Args = ParamSpec("_Args")
 _Result = TypeVar("_Result")
@@ -37,8 +51,6 @@ def distinct(function: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
         seen: set[Tensor] = set()
 
         def own(result: Any) -> Any:
-            if isinstance(result, list | tuple):
-                return getattr(result, "_make", type(result))(map(own, result))
             if isinstance(result, Tensor):
                 if result.node.serial < start or result in seen:
                     return P.Identity(result)
@@ -46,13 +58,14 @@ def distinct(function: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
             return result
 
         with recording_reads():
-            return own(function(*args, **kwargs))
+            result = function(*args, **kwargs)
+            return own(result) if isinstance(result, Tensor) else map_leaves(own, result)
 
     return wrapper
 
 
 def constant(value: Any, dtype: DTypeLike | None = None) -> Tensor:
-    """A Tensor that holds a copy of `value`. Python floats become float32 by default."""
+    """A Tensor that holds a copy of `value`. Python floats are weakly typed by default."""
     try:
         array = np.array(value, order="C")
     except ValueError as error:
@@ -60,11 +73,11 @@ def constant(value: Any, dtype: DTypeLike | None = None) -> Tensor:
     if array.dtype.kind in "OSUM":
         raise DTypeError(f"expected a Tensor, a number or an array, not {value!r:.60}.")
     if array.dtype.kind == "c":
-        raise DTypeError("complex numbers are not supported. Keep the two parts as real Tensors.")
+        raise DTypeError(NO_COMPLEX)
     if dtype is not None:
-        target = as_dtype(dtype)
+        target = _real_dtype(dtype)
     elif array.dtype.kind == "f" and not isinstance(value, np.ndarray | np.generic):
-        target = FLOAT32
+        target = as_dtype(WEAK_FLOAT)
     else:
         target = as_dtype(array.dtype)
     with np.errstate(all="ignore"):
@@ -78,56 +91,94 @@ def constant(value: Any, dtype: DTypeLike | None = None) -> Tensor:
     return P.Constant(storage=ArrayStorage(converted))
 
 
+def _real_dtype(dtype: DTypeLike) -> DType:
+    if (target := as_dtype(dtype)).kind == "c":
+        raise DTypeError(f"cannot convert to {target}: {NO_COMPLEX}")
+    return target
+
+
 def as_tensor(value: Operand, dtype: DType | None = None) -> Tensor:
-    """`value` as a Tensor. Only what is not yet a Tensor takes `dtype`."""
+    """`value` as a Tensor. Only what is weakly typed, or not yet a Tensor, takes `dtype`."""
     if isinstance(value, Tensor):
-        return value
+        if value.wide is None or dtype is None or not is_float(dtype):
+            return value
+        return astype(value, dtype)
     if isinstance(value, Size):
         return astype(sizes_tensor([value], scalar=True), INT64 if dtype is None else dtype)
-    if isinstance(value, list | tuple) and any(isinstance(item, Size | Tensor) for item in value):
-        parts = [P.Reshape(t, sizes_tensor((1, *t.shape))) for t in common(*value)]
+    if isinstance(value, list | tuple) and _is_symbolic(value):
+        items = [
+            as_tensor(i) if isinstance(i, list | tuple) and _is_symbolic(i) else i for i in value
+        ]
+        parts = [P.Reshape(t, sizes_tensor((1, *t.shape))) for t in common(*items)]
         stacked = P.Concat(*parts, axis=0)
-        is_typed = any(isinstance(item, Tensor) for item in value)
+        is_typed = any(isinstance(item, Tensor) for item in flat(value))
         return stacked if dtype is None or is_typed else astype(stacked, dtype)
     return constant(value, dtype)
+
+
+def _is_symbolic(items: Sequence[Any]) -> bool:
+    return any(isinstance(item, Size | Tensor) for item in flat(items))
 
 
 def astype(x: Operand, dtype: DTypeLike) -> Tensor:
     """Convert to another element type."""
     target = as_dtype(dtype)
-    if isinstance(x, int | float) and is_float(target):
-        return constant(x, target)
-    x = as_tensor(x)
-    return x if x.dtype == target else P.Cast(x, dtype=target)
+    if not isinstance(x, Tensor):
+        x = as_tensor(x, target if is_float(target) else None)
+    if x.wide is not None and target == FLOAT64:
+        return x.wide
+    return x if x.dtype == target else P.Cast(x, dtype=_real_dtype(target))
+
+
+def _promotes() -> bool:
+    """Whether the user's own code is running. In a rule or importer, mixed dtypes are a fault."""
+    return scope.origin is None
+
+
+def _own_dtype(operand: Operand) -> DType:
+    return as_dtype(WEAK_FLOAT) if type(operand) is float else as_tensor(operand).dtype
 
 
 def common(*operands: Operand) -> list[Tensor]:
     """The operands as Tensors of one dtype.
 
-    Numbers, sizes and arrays take the Tensors' dtype. Among Tensors, bool gives way to any number
-    and integers widen; floats never mix silently.
+    Numbers, sizes, arrays and weakly typed Tensors take the dtype of the other Tensors, unless
+    they are floats and those are not. Among Tensors, bool gives way to any number, integers widen
+    and give way to floats, and float32 gives way to float64.
     """
-    dtypes = {operand.dtype for operand in operands if isinstance(operand, Tensor)}
-    if dtypes <= {BOOL}:
-        dtypes = {as_tensor(operand).dtype for operand in operands}
-        floats = {dtype for dtype in dtypes if is_float(dtype)}
-        dtypes = {max(floats, key=lambda dtype: dtype.itemsize)} if floats else dtypes
+    typed = [each for each in operands if isinstance(each, Tensor) and each.wide is None]
+    dtypes = {each.dtype for each in typed}
+    is_open = dtypes <= {BOOL}
+    if is_open or (_promotes() and not any(map(is_float, dtypes))):
+        own = {_own_dtype(each) for each in operands if is_open or type(each) is not int}
+        floats = sorted(filter(is_float, own), key=lambda dtype: dtype.itemsize)
+        dtypes = set(floats[-1:]) or (own if is_open else dtypes)
+    elif len(typed) < len(operands) and not any(map(is_float, dtypes)):
+        dtypes |= {each.dtype for each in operands if isinstance(each, Tensor)}
     dtypes = dtypes - {BOOL} or dtypes
-    if len(dtypes) > 1 and all(map(is_integer, dtypes)) and is_integer(np.result_type(*dtypes)):
-        dtypes = {np.result_type(*dtypes)}
-    if len(dtypes) > 1:
-        names = " and ".join(sorted(map(str, dtypes)))
-        raise DTypeError(f"cannot combine {names} Tensors. Convert one of them with astype.")
-    (dtype,) = dtypes
+    dtype = _promoted(dtypes) if len(dtypes) > 1 else dtypes.pop()
     tensors = [as_tensor(operand, dtype) for operand in operands]
     return [t if t.dtype == dtype else P.Cast(t, dtype=dtype) for t in tensors]
 
 
+def _promoted(dtypes: set[DType]) -> DType:
+    if all(map(is_integer, dtypes)) and is_integer(np.result_type(*dtypes)):
+        return np.result_type(*dtypes)
+    others = {dtype for dtype in dtypes if not is_integer(dtype)}
+    others -= {FLOAT32} if FLOAT64 in others else set()
+    if _promotes() and len(others) == 1 and is_float(widest := others.pop()):
+        return widest
+    names = " and ".join(sorted(map(str, dtypes)))
+    raise DTypeError(f"cannot combine {names} Tensors. Convert one of them with astype.")
+
+
 def as_float(x: Operand, what: str) -> Tensor:
-    x = as_tensor(x, FLOAT32 if isinstance(x, int | Size) else None)
-    if not is_float(x.dtype):
+    x = as_tensor(x, as_dtype(WEAK_FLOAT) if isinstance(x, int | Size) else None)
+    if is_float(x.dtype):
+        return x
+    if x.dtype.kind not in "iub" or not _promotes():
         raise DTypeError(f"{what} needs a float Tensor, not {x.dtype}. Convert it with astype.")
-    return x
+    return astype(x, WEAK_FLOAT)
 
 
 def as_bool(x: Operand, what: str) -> Tensor:

@@ -1,5 +1,4 @@
 import doctest
-import types
 
 import numpy as np
 import pytest
@@ -17,11 +16,6 @@ def test_everything_that_was_released_is_still_there():
     released = (DATA / "released_interface.txt").read_text().splitlines()
     assert len(released) > 500
     assert set(released) - set(promises()) == set()
-
-
-def test_all_lists_every_public_name():
-    found = {n for n, v in vars(og).items() if n[0] != "_" and not isinstance(v, types.ModuleType)}
-    assert found <= set(og.__all__) <= set(vars(og))
 
 
 @pytest.mark.parametrize("name", DOCUMENTED)

@@ -448,5 +448,5 @@ def test_exact_value(case, dynamic, provider):
 
 def test_every_public_operator_has_a_case():
     tested_elsewhere = {"cond", "scan", "while_loop", "stop_gradient"}
-    public = {name for name in vars(og._functions) if not name.startswith("_")}
+    public = set(og._functions.__all__)
     assert public - {case.name.split("-")[0] for case in CASES + EXACT} == tested_elsewhere

@@ -291,8 +291,8 @@ def test_loop_keeps_names_and_serves_other_sizes(provider):
     [
         (lambda x: og.cond(x > 0, lambda: x, lambda: x), "one truth value"),
         (lambda x: og.cond(x[0] > 0, lambda: x, lambda: x > 0), "one branch gives"),
-        (lambda x: og.cond(x[0] > 0, lambda: None, lambda: None), "must return a Tensor"),
-        (lambda x: og.while_loop(lambda s: True, lambda s: [s, s], x), "state of 1"),
+        (lambda x: og.cond(x[0] > 0, lambda: None, lambda: None), "at least one Tensor"),
+        (lambda x: og.while_loop(lambda s: True, lambda s: [s, s], x), "same structure"),
         (lambda x: og.while_loop(lambda s: True, lambda s: s > 0, x), "same dtypes"),
         (lambda x: og.scan(lambda s, v: s, x, x), "must return a pair"),
         (lambda x: og.scan(lambda s, v: (s, v), x, [x, x[1:]]), "must be equal"),

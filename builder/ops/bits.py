@@ -1,0 +1,62 @@
+"""Operations on the bits of integers. On bools they are the logical ones."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from .. import primitives as P
+from ..dtypes import BOOL, is_integer
+from ..errors import DTypeError
+from ..ir.node import Primitive
+from ..ir.tensor import Tensor
+from .arithmetic import clip, floor_divide, where
+from .gather import take
+from .operands import Operand, common
+from .raw import constant_op
+from .shaping import assume_shape, broadcast_arrays
+
+
+def _integers(what: str, *operands: Operand) -> list[Tensor]:
+    tensors = common(*operands)
+    if tensors[0].dtype != BOOL and not is_integer(tensors[0].dtype):
+        raise DTypeError(
+            f"{what} needs bool or integer Tensors, not {tensors[0].dtype}. Compare a float first, "
+            "as in x != 0."
+        )
+    return tensors
+
+
+def _bitwise(name: str, on_bools: Primitive) -> Callable[..., Tensor]:
+    def function(*operands: Operand) -> Tensor:
+        tensors = _integers(name, *operands)
+        if tensors[0].dtype == BOOL:
+            return on_bools(*tensors)
+        tensors = broadcast_arrays(*tensors)
+        return assume_shape(constant_op(f"Bitwise{on_bools.name}", *tensors)[0], tensors[0].dims)
+
+    function.__name__ = name
+    return function
+
+
+bitwise_and = _bitwise("bitwise_and", P.And)
+bitwise_or = _bitwise("bitwise_or", P.Or)
+bitwise_xor = _bitwise("bitwise_xor", P.Xor)
+bitwise_invert = _bitwise("bitwise_invert", P.Not)
+
+
+# ONNX's BitShift takes no signed integers.
+def _two_to_the(exponent: Tensor, most: int) -> Tensor:
+    powers = (1 << np.arange(most + 1, dtype=np.uint64)).astype(exponent.dtype)
+    return take(powers, clip(exponent, 0, most), 0)
+
+
+def bitwise_left_shift(x: Operand, y: Operand) -> Tensor:
+    x, y = _integers("bitwise_left_shift", x, y)
+    bits = 8 * x.dtype.itemsize
+    return where(y < bits, x * _two_to_the(y, bits - 1), 0)
+
+
+def bitwise_right_shift(x: Operand, y: Operand) -> Tensor:
+    x, y = _integers("bitwise_right_shift", x, y)
+    most = 8 * x.dtype.itemsize - 1 - (x.dtype.kind == "i")
+    return where(y <= most, floor_divide(x, _two_to_the(y, most)), 0 - (x < 0).astype(x.dtype))
