@@ -36,12 +36,13 @@ class Training(Workload):
         if "loss" not in names:
             return super().onnx_runner(session, feeds, folder)
         feeds = {**feeds, **load_file(folder / "onnxgrad.safetensors")}
+        state = [name for name in feeds if f"next/{name}" in names]
         feeds["learning_rate"] = np.array(self.rate, np.float32)
 
         def step():
             results = dict(zip(names, session.run(None, feeds), strict=True))
             loss = results.pop("loss")
-            feeds.update((name.removeprefix("next/"), array) for name, array in results.items())
+            feeds.update((name, results[f"next/{name}"]) for name in state)
             return loss
 
         step()

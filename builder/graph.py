@@ -44,6 +44,8 @@ class Graph:
         self._zipped: dict[Tensor, Tensor] = {}
         # What a loaded model says of itself, which export writes back.
         self._description: ModelProto | None = None
+        # A digest of a loaded model's nodes, which two files share if they differ only in weights.
+        self._structure = ""
 
     @property
     def inputs(self) -> Mapping[str, Tensor]:

@@ -223,7 +223,10 @@ class Session:
             binding.synchronize_inputs()
             self._session.run_with_iobinding(binding, self._run_options)
             binding.synchronize_outputs()
-            arrays = [DeviceArray(value, place.device_id) for value in binding.get_outputs()]
+            arrays = [
+                into[name] if into and name in into else DeviceArray(value, place.device_id)
+                for name, value in zip(names, binding.get_outputs(), strict=True)
+            ]
         except Exception as failure:
             raise self._run_error(failure, feeds) from None
         if self._run_options is not None:

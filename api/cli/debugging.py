@@ -14,7 +14,8 @@ from ..builder.ir.tensor import Tensor
 from ..builder.substitution import Substitution
 from ..gradgen.analysis.activity import active_nodes
 from ..runtime.debug.debug import debug as debug_gradient
-from ..train._files import NEXT, OPTIMIZER, STEP_COUNT, read_state, state_path
+from ..train._files import read_state, state_path
+from ..train._names import NEXT, STEP_COUNT, is_weight
 from .derivatives import warn_of_zeros
 from .feeds import Inputs, read_feeds, slots_of
 from .options import Model, Of, Provider, ProviderName, StraightThrough, read_graph
@@ -31,7 +32,7 @@ def _reaching(ys: Named, candidates: Named) -> dict[str, Tensor]:
 
 def _default_sources(graph: Graph, ys: Named, state: Named) -> Named:
     if state:
-        return _reaching(ys, {n: x for n, x in state.items() if not n.startswith(OPTIMIZER)})
+        return _reaching(ys, {n: x for n, x in state.items() if is_weight(n)})
     # A stored scalar is an exponent or an epsilon, whose derivative nobody asks for.
     weights = {name: weight for name, weight in graph.weights.items() if weight.size != 1}
     return floats(graph.inputs) or _reaching(ys, weights) or chosen_sources(graph, None)
@@ -83,7 +84,7 @@ def debug(
     if unfed := [name for name in carried if name not in (feeds or {})]:
         path = state or state_path(model)
         arrays = read_state(path)[1]
-        if missing := [n for n in unfed if n not in arrays and not n.startswith(OPTIMIZER)]:
+        if missing := [n for n in unfed if n not in arrays and is_weight(n)]:
             raise Error(f"{str(path)!r} lacks {missing[0]!r}. Give --state a state of this step.")
         weights = {carried[n]: _as_weight(n, arrays[n], graph) for n in unfed if n in arrays}
         changed = Substitution([*ys.values(), *xs.values()], weights).env

@@ -94,7 +94,7 @@ def train_step(
         float | None, Option(help="Limit the joint norm of the gradients.")
     ] = None,
     accumulate: Annotated[
-        int, Option(metavar="N", help="Update every Nth step, with the mean gradient.")
+        int, Option(metavar="N", help="Update every Nth step, as one large batch would.")
     ] = 1,
     warmup_steps: Annotated[int, Option(help="Updates over which the rate rises from 0.")] = 0,
     total_steps: Annotated[

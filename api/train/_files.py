@@ -16,23 +16,17 @@ from onnx import ModelProto
 
 from ..builder.dtypes import Array, DType, from_onnx_type
 from ..builder.errors import ModelError
-from ..builder.ir.tensor import Tensor
+from ..builder.files.references import searchable_model
 from ..export.atomic import replacing, writable_path, writing
-from ..export.model import assemble
-from ..export.target import TargetName
+from ..export.model import Assembled
 from ..export.write import add_model
+from ._names import NEXT, RATE, STEP_COUNT
+from ._weights.record import Adapted, Known, Record
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Layout: TypeAlias = dict[str, tuple[DType, tuple[int, ...]]]
 
-FORMAT_VERSION = 1
-RATE = "learning_rate"
-NEXT = "next/"
-OPTIMIZER = "optimizer/"
-STEP_COUNT = OPTIMIZER + "steps"
-# With `accumulate`: the number of steps since the last update, and the sums of their gradients.
-PENDING = OPTIMIZER + "pending"
-GRADIENT = OPTIMIZER + "gradient/"
+FORMAT_VERSION = 2
 # One key that holds JSON, since safetensors writes several keys in a random order.
 _KEY = "onnxgrad.train"
 
@@ -43,14 +37,9 @@ class Header(NamedTuple):
     # The fingerprint of the model that is trained.
     model: str
     learning_rate: float
-
-
-class Called(NamedTuple):
-    """A model that the trained graph calls."""
-
-    digest: str
-    # For each of its tensors in the state, the name that it has in the model.
-    names: dict[str, str]
+    format_version: int = FORMAT_VERSION
+    # In the state of a step that draws random numbers: its runs that were no accepted steps.
+    other_runs: int = 0
 
 
 class Parts(NamedTuple):
@@ -60,26 +49,64 @@ class Parts(NamedTuple):
     alphas: dict[str, float]
     # The module that peft will adapt.
     root: str
-    called: list[Called]
     # Whether the adapted modules are GPT-2's Conv1D, which peft wants to be told.
     fan_in_fan_out: bool
+    # That of the whole graph, and then one for each called model that is trained.
+    records: Sequence[Record]
+    # Format 1 has this instead: each called model's digest, and its names for the state's tensors.
+    called: Sequence[tuple[str, dict[str, str]]] = ()
+
+
+class Settings(NamedTuple):
+    """What a step notes of its update, to work out how far a state of format 1 has come."""
+
+    accumulate: int = 1
+    has_schedule: bool = False
+    beta2: float = 0.0
+
+
+class Step(NamedTuple):
+    """A step file, as its metadata describes it."""
+
+    path: Path
+    header: Header
+    parts: Parts
+    settings: Settings
+    # The dtype and shape of each input that is part of the state, in the order of the outputs.
+    layout: Layout
+
+    @property
+    def first_state(self) -> Path:
+        is_old = self.header.format_version == 1
+        return self.path.with_suffix(".safetensors") if is_old else state_path(self.path)
+
+
+def metadata_of(model: ModelProto, key: str) -> str | None:
+    return next((each.value for each in model.metadata_props if each.key == key), None)
+
+
+def set_metadata(model: ModelProto, key: str, text: str) -> None:
+    entry = next((each for each in model.metadata_props if each.key == key), None)
+    (model.metadata_props.add(key=key) if entry is None else entry).value = text
 
 
 def _encoded(header: Header, **more: Any) -> str:
-    return json.dumps({"format_version": FORMAT_VERSION, **header._asdict(), **more})
+    fields = header._asdict() | more
+    return json.dumps({key: value for key, value in fields.items() if value or key == RATE})
 
 
 def _decoded(text: str, path: PathLike) -> tuple[Header, dict[str, Any]]:
     with suppress(ValueError, TypeError, KeyError, OverflowError, RecursionError):
         fields = json.loads(text)
-        if fields["format_version"] > FORMAT_VERSION:
+        version, rate = fields["format_version"], float(fields["learning_rate"])
+        if version > FORMAT_VERSION:
             raise ModelError(
-                f"{os.fspath(path)!r} has format version {fields['format_version']}, and this "
-                f"onnxgrad reads up to {FORMAT_VERSION}. Upgrade onnxgrad."
+                f"{os.fspath(path)!r} has format version {version}, and this onnxgrad reads up to "
+                f"{FORMAT_VERSION}. Upgrade onnxgrad."
             )
-        header = Header(str(fields["model"]), float(fields["learning_rate"]))
-        if fields["format_version"] == FORMAT_VERSION and 0 <= header.learning_rate < math.inf:
-            return header, fields
+        if version in range(1, FORMAT_VERSION + 1) and 0 <= rate < math.inf:
+            other_runs = int(fields.get("other_runs", 0))
+            return Header(str(fields["model"]), rate, int(version), other_runs), fields
     raise _damaged(path, "its metadata cannot be read")
 
 
@@ -100,49 +127,75 @@ def _serialized(arrays: Mapping[str, Array], header: Header) -> bytes:
 
 
 def state_path(step: PathLike) -> Path:
-    return Path(step).with_suffix(".safetensors")
+    """Only `.onnx` counts as a suffix, so that `step_0.1` and `step_0.2` get a state each."""
+    path = Path(step)
+    return path.with_name(f"{path.stem if path.suffix == '.onnx' else path.name}.safetensors")
+
+
+def _content_of(path: Path) -> str | None:
+    """What the file holds, if it is something that training reads or writes."""
+    if model := searchable_model(path):
+        is_step = _KEY.encode() in model and (NEXT + STEP_COUNT).encode() in model
+        return "a training step" if is_step else "a model"
+    with suppress(OSError, safetensors.SafetensorError), safetensors.safe_open(path, "np") as file:
+        if _KEY not in (file.metadata() or {}):
+            return "trained weights"
+        return (
+            "trained weights and their sums"
+            if file.get_tensor(STEP_COUNT).any()
+            else "a first state"
+        )
+    return None
+
+
+def refuse_replacing(path: Path, *replaceable: str) -> None:
+    """Refuse to write a file over one of another kind, which can only be a slip."""
+    if (content := _content_of(path)) not in (None, *replaceable):
+        raise ModelError(
+            f"cannot write {str(path)!r}: it holds {content}, which would be lost. Choose another "
+            "name, or move that file first."
+        )
 
 
 def check_step_path(path: PathLike, model: object) -> None:
     """Refuse to write over what the user still needs."""
     step = writable_path(path)
-    state = writable_path(state_path(step))
-    if state == step:
+    if step.suffix == ".safetensors":
         raise ModelError(f"{str(step)!r} is the name of a state. Give the step an .onnx suffix.")
     if isinstance(model, str | os.PathLike) and step.resolve() == Path(model).resolve():
         raise ModelError(
             f"{str(step)!r} is the model, which is needed again for the trained weights. Give the "
             "step another name."
         )
-    with suppress(OSError, safetensors.SafetensorError), safetensors.safe_open(state, "np") as file:
-        if _KEY not in (file.metadata() or {}) or file.get_tensor(STEP_COUNT).any():
-            raise ModelError(
-                f"the step's first state would replace {str(state)!r}, which holds trained "
-                "weights. Move that file, or give the step another name."
-            )
+    refuse_replacing(step, "a training step")
+    refuse_replacing(writable_path(state_path(step)), "a first state")
 
 
 def write_step(
-    outputs: Mapping[str, Tensor],
-    inputs: Sequence[Tensor],
+    step: Assembled,
     state: Mapping[str, Array],
     header: Header,
     parts: Parts,
+    settings: Settings,
     path: PathLike,
-    target: TargetName,
 ) -> None:
-    model, initializers = assemble(outputs, inputs, target)
-    entry = next((each for each in model.metadata_props if each.key == _KEY), None)
-    text = _encoded(header, **{key: value for key, value in parts._asdict().items() if value})
-    (model.metadata_props.add(key=_KEY) if entry is None else entry).value = text
+    set_metadata(step.model, _KEY, _encoded(header, **parts._asdict(), **settings._asdict()))
     with writing() as transaction:
-        add_model(transaction, model, initializers, path)
+        add_model(transaction, *step, path)
         transaction.file(state_path(path)).write(_serialized(state, header))
 
 
-def read_step(model: ModelProto, path: PathLike) -> tuple[Header, Parts, Layout]:
-    """A step file's header, and the dtype and shape of each input that is part of the state."""
-    text = next((each.value for each in model.metadata_props if each.key == _KEY), None)
+def _record(structure: str, weights: Any, adapters: Any) -> Record:
+    listed = (Known(*fields) for fields in weights)
+    return Record(
+        structure,
+        [each._replace(shape=tuple(each.shape)) for each in listed],
+        {module: Adapted(*fields) for module, fields in adapters.items()},
+    )
+
+
+def read_step(model: ModelProto, path: PathLike) -> Step:
+    text = metadata_of(model, _KEY)
     outputs = {output.name for output in model.graph.output}
     types = {i.name: i.type.tensor_type for i in model.graph.input if NEXT + i.name in outputs}
     if text is None or STEP_COUNT not in types or "loss" not in outputs:
@@ -156,18 +209,21 @@ def read_step(model: ModelProto, path: PathLike) -> tuple[Header, Parts, Layout]
     }
     header, fields = _decoded(text, path)
     try:
-        alphas = {module: float(alpha) for module, alpha in fields.get("alphas", {}).items()}
-        called = [Called(digest, dict(names)) for digest, names in fields.get("called", ())]
-    except (AttributeError, TypeError, ValueError):
+        parts = Parts(
+            {module: float(alpha) for module, alpha in fields.get("alphas", {}).items()},
+            str(fields.get("root", "")),
+            bool(fields.get("fan_in_fan_out")),
+            [_record(*each) for each in (fields["records"] if header.format_version > 1 else ())],
+            [(digest, dict(names)) for digest, names in fields.get("called", ())],
+        )
+        settings = Settings(**{key: fields[key] for key in Settings._fields if key in fields})
+    except (AttributeError, KeyError, TypeError, ValueError):
         raise _damaged(path, "its metadata cannot be read") from None
-    return (
-        header,
-        Parts(alphas, str(fields.get("root", "")), called, bool(fields.get("fan_in_fan_out"))),
-        layout,
-    )
+    return Step(Path(path).absolute(), header, parts, settings, layout)
 
 
 def write_state(path: PathLike, arrays: Mapping[str, Array], header: Header) -> None:
+    refuse_replacing(writable_path(path), "trained weights and their sums", "a first state")
     with replacing(path) as (file,):
         file.write(_serialized(arrays, header))
 

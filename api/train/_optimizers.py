@@ -7,7 +7,7 @@ that can be is therefore worked out on scalars.
 import math
 import numbers
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -20,6 +20,13 @@ from ..builder.ir.tensor import Tensor
 Named: TypeAlias = Mapping[str, Tensor]
 # Keeps a running sum in the state, from 0: (name, decay, term) gives decay * sum + term.
 Accumulate: TypeAlias = Callable[[str, float, Tensor], Tensor]
+# The joint norm of the old sums of one kind, such as "momentum", or for "" of the weights.
+NormOf: TypeAlias = Callable[[str], Tensor]
+
+# The largest gradient whose square is finite in float32.
+_LARGEST_ROOT = 2e19
+# Less than half the gap between the two largest float32 numbers, so adding it overflows none.
+HARMLESS = 1e30
 
 
 def check_range(name: str, value: object, below: float = math.inf) -> None:
@@ -49,6 +56,14 @@ class Optimizer(ABC):
     ) -> dict[str, Tensor]:
         """The next weights. `rate` has the widest of their dtypes."""
 
+    @abstractmethod
+    def _largest_change(self, gradient: Tensor, rate: Tensor, norm_of: NormOf) -> Tensor:
+        """A bound on what an update adds to any number, from the norm of the gradients.
+
+        It may count on a finite state that this optimizer has made. Each use of `norm_of` is one
+        more pass over memory in every step.
+        """
+
 
 @dataclass(frozen=True)
 class SGD(Optimizer):
@@ -76,6 +91,13 @@ class SGD(Optimizer):
                 g = g + velocity * self.momentum if self.nesterov else velocity
             updated[name] = w - g * ops.astype(rate, w.dtype)
         return updated
+
+    def _largest_change(self, gradient: Tensor, rate: Tensor, norm_of: NormOf) -> Tensor:
+        if self.weight_decay:
+            gradient = gradient + norm_of("") * self.weight_decay
+        if self.momentum:
+            gradient = (gradient + norm_of("momentum") * self.momentum) * (1 + self.momentum)
+        return gradient * (1 + rate)
 
 
 @dataclass(frozen=True)
@@ -118,6 +140,19 @@ class Adam(Optimizer):
             updated[name] = w - direction * ops.astype(stride, w.dtype)
         return updated
 
+    def _largest_change(self, gradient: Tensor, rate: Tensor, norm_of: NormOf) -> Tensor:
+        decayed, gradient = self._decay_bounds(gradient, rate, norm_of)
+        # The squares of all earlier gradients were finite, which bounds their sum.
+        first: Tensor | float = _LARGEST_ROOT / (1 - self.betas[0])
+        if not _LARGEST_ROOT / (1 - self.betas[0]) < HARMLESS / 10 * self.eps:
+            first = norm_of("sum1") + gradient
+        return decayed + gradient * gradient + (1 + rate) * first / self.eps
+
+    def _decay_bounds(
+        self, g: Tensor, rate: Tensor, norm_of: NormOf
+    ) -> tuple[Tensor | int, Tensor]:
+        return 0, g + norm_of("") * self.weight_decay if self.weight_decay else g
+
 
 @dataclass(frozen=True)
 class AdamW(Adam):
@@ -128,17 +163,21 @@ class AdamW(Adam):
     def _decayed(self, w: Tensor, g: Tensor, rate: Tensor) -> tuple[Tensor, Tensor]:
         return w * (1 - rate * self.weight_decay), g
 
+    def _decay_bounds(
+        self, g: Tensor, rate: Tensor, norm_of: NormOf
+    ) -> tuple[Tensor | int, Tensor]:
+        return ops.where(rate * self.weight_decay <= 1, ops.zeros_like(rate), math.inf), g
 
-def _sum_of_squares(g: Tensor, dtype: DType) -> Tensor:
-    if g.ndim < 2:
-        return ops.astype(ops.sum(g * g), dtype)
+
+def _sum_of_squares(g: Tensor, dtype: DType, is_exact: bool) -> Tensor:
+    if g.ndim < 2 or not is_exact:
+        return ops.astype(op("ReduceSumSquare", g, keepdims=0), dtype)
     # Row by row, since ONNX Runtime's float32 sum of millions of terms drifts.
     rows = op("ReduceSumSquare", g, list(range(1, g.ndim)), keepdims=0)
     return ops.sum(ops.astype(rows, dtype))
 
 
-def clip_by_norm(gradients: Named, limit: float, dtype: DType) -> tuple[dict[str, Tensor], Tensor]:
-    """The gradients, scaled down to a joint norm of at most `limit`, and the norm that they had."""
-    norm = ops.sqrt(ops.sum(ops.stack([_sum_of_squares(g, dtype) for g in gradients.values()])))
-    scale = ops.minimum(limit / (norm + 1e-6), 1)
-    return {name: g * ops.astype(scale, g.dtype) for name, g in gradients.items()}, norm
+def joint_norm(tensors: Iterable[Tensor], dtype: DType, is_exact: bool = False) -> Tensor:
+    """The Euclidean norm of all their elements. A rough one is quicker."""
+    sums = [ops.reshape(_sum_of_squares(tensor, dtype, is_exact), []) for tensor in tensors]
+    return ops.sqrt(op("Sum", *sums))

@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from onnx import ModelProto
@@ -12,10 +12,13 @@ from ..builder.dtypes import Array
 from ..builder.errors import ModelError
 from ..runtime.device import DeviceArray
 from ..runtime.errors import FeedError, RunError
+from ..runtime.feeds import Signature
 from ..runtime.session import Session
 from ..runtime.source import Source, as_source
-from ._files import NEXT, PathLike
+from ._files import PathLike
 from ._losses import BAD_LABEL
+from ._names import NEXT
+from ._seeds import reseeded
 
 # Up to this, the time that copies of the frozen matrices save is worth their memory.
 _MOST_COPIED = 2**28
@@ -37,6 +40,21 @@ def open_step(path: PathLike) -> tuple[Source, ModelProto]:
 
 
 class StepSession(Session):
+    """Runs a step whose random generators have been used in `runs` earlier runs."""
+
+    def __init__(self, source: Source, runs: int, *args: Any, **options: Any) -> None:
+        self._earlier_runs = runs
+        super().__init__(source, *args, **options)
+        # The state has been checked when it was loaded.
+        outputs = set(self.output_names)
+        fed = {name: slot for name, slot in self._slots.items() if NEXT + name not in outputs}
+        required = [fed.pop(name) for name in self.input_names if name in fed]
+        self._batch_signature = Signature(required, list(fed.values()))
+
+    def _open(self, edit: Callable[[bytes], bytes] | None = None) -> Any:
+        runs = self._earlier_runs
+        return super()._open((lambda step: reseeded(step, runs)) if runs else edit)
+
     def _default_options(self) -> dict[str, Any]:
         # From the second run on, a pattern takes one large block beside what the first run took.
         options = super()._default_options() | {"enable_mem_pattern": False}
@@ -47,7 +65,8 @@ class StepSession(Session):
         return options
 
     def check(self, feeds: Mapping[str, Any]) -> Mapping[str, Any]:
-        return self._signature.checked(feeds)
+        """Check all feeds but the state."""
+        return self._batch_signature.checked(feeds)
 
     def run_into(
         self, feeds: Mapping[str, Any], into: Mapping[str, DeviceArray]

@@ -18,19 +18,24 @@ from ..builder.ir.node import Origin, originating
 from ..builder.ir.tensor import Tensor
 from ..builder.ir.walk import ancestors
 from ..builder.substitution import Substitution
+from ..export.model import assemble
 from ..export.target import TargetName
 from ..gradgen.derivatives import grad
-from ._files import NEXT, RATE, Called, Header, Parts, check_step_path, state_path, write_step
+from ._accumulation import Gradients, gradients_by_term
+from ._files import Header, Parts, check_step_path, state_path, write_step
 from ._lora.adapters import Adapter, Adapting, LoRA, factor_names, new_adapters, root_module
 from ._lora.layers import linear_layers
+from ._names import NEXT, RATE, is_weight
 from ._objective import objective
 from ._optimizers import Adam, Optimizer
 from ._shortcuts import with_shortcuts
 from ._state import State, step_input
+from ._statistics import with_statistics
 from ._update import Update
-from ._weights.identity import called_models, fingerprint, weights_digest
+from ._weights.identity import called_models, fingerprint
 from ._weights.names import all_nodes
-from ._weights.selection import Patterns, next_statistics, select
+from ._weights.record import Adapted, Record, Role, described
+from ._weights.selection import Patterns, select
 
 
 @dataclass(frozen=True)
@@ -47,7 +52,7 @@ class SavedStep:
     # The weights that a glob matched and that are no parameters, each with the reason.
     skipped: Mapping[str, str]
     # How many numbers are trained.
-    size: int = 0
+    size: int
 
     def __fspath__(self) -> str:
         return os.fspath(self.path)
@@ -102,24 +107,53 @@ def _carry_weights(
     return stand_ins
 
 
-def _parts(
+def _records(
     graph: Graph,
+    loss: Tensor,
     weights: Mapping[str, Tensor],
-    state: State,
+    changing: set[str],
     adapters: Mapping[str, Adapter],
-    root: str,
-) -> Parts:
-    called = []
-    for model in called_models(graph, weights):
-        own = {n: str(w.name) for n, w in weights.items() if w.graph is model and n in state.inputs}
-        for module, (layer, *_) in adapters.items():
-            if layer.products[0].weight.graph is model:
-                own.update(zip(factor_names(module), factor_names(layer.module), strict=True))
-        called.append(Called(weights_digest(model), own))
+) -> list[Record]:
+    """That of the whole graph, and then one for each called model that is trained."""
+    matrices = {module: adapter.layer.products[0].weight for module, adapter in adapters.items()}
+    keys, on_path = {weight: key for key, weight in weights.items()}, all_nodes([loss])
+    roles: dict[Tensor, Role] = {t: "frozen" for node in on_path for t in node.outputs if t in keys}
+    roles |= dict.fromkeys(matrices.values(), "adapted")
+    roles |= {weights[name]: "trained" for name in changing}
+
+    def record(model: Graph, own: Mapping[str, Tensor], is_whole: bool) -> Record:
+        nodes = all_nodes(model.outputs.values()) + on_path * is_whole
+        listed = [
+            each._replace(name=key if is_whole else each.name, role=roles.get(own[key], "unused"))
+            for key, each in described(own, nodes).items()
+        ]
+        # A weight whose name another model has goes by its new one.
+        listed = [
+            each._replace(labels=[each.key]) if each.name != own[each.key].name else each
+            for each in listed
+        ]
+        layers = {
+            key if is_whole else adapters[key].layer.module: Adapted(
+                key, keys[weight] if is_whole else str(weight.name)
+            )
+            for key, weight in matrices.items()
+            if is_whole or weight.graph is model
+        }
+        return Record(model._structure, listed, layers)
+
+    called = [
+        record(model, {keys.get(w, f"/{name}"): w for name, w in model.weights.items()}, False)
+        for model in called_models(graph, weights)
+        if any(roles.get(w) in ("trained", "adapted") for w in model.weights.values())
+    ]
+    return [record(graph, weights, True), *called]
+
+
+def _parts(adapters: Mapping[str, Adapter], root: str, records: list[Record]) -> Parts:
     products = [adapter.layer.products[0] for adapter in adapters.values()]
     are_conv1d = [p.y.node.origin.op == "Gemm" and not p.is_transposed for p in products]
     alphas = {module: adapter.alpha for module, adapter in adapters.items()}
-    return Parts(alphas, root, called, bool(products) and all(are_conv1d))
+    return Parts(alphas, root, bool(products) and all(are_conv1d), records)
 
 
 def save_step(
@@ -143,7 +177,9 @@ def save_step(
     """Write one training step as a plain ONNX file, and its first state beside it.
 
     The file takes a batch, `learning_rate` and the state. It gives `loss`, and `next/X` for each
-    input `X` of the state. The first state goes to `path` with the suffix `.safetensors`.
+    input `X` of the state. If the loss or any part of the next state would not be finite, it gives
+    the old state back, and `step/accepted` is false. The first state goes to `path`, with
+    `.safetensors` in place of `.onnx`.
 
     Args:
         model: a Graph, or anything that `og.load` takes.
@@ -154,7 +190,7 @@ def save_step(
         optimizer: `SGD`, `Adam` or `AdamW`. The default is `Adam()`.
         frozen: weights to leave as they are, even if `trainable` matches them.
         clip_norm: the limit on the joint norm of the gradients. Adds the output `gradient_norm`.
-        accumulate: only every so many steps update, with the mean gradient of those steps.
+        accumulate: only every so many steps update, as if their batches were one large batch.
         warmup_steps: the rate rises from 0 over this many updates.
         total_steps: after that it falls along a cosine, to 0 at this many updates.
         recompute: saves memory by computing activations again in the backward pass.
@@ -187,15 +223,16 @@ def save_step(
     weights = weights_by_name(graph, [value, *shown])
     patterns: list[Any] = [each for each in listed if not isinstance(each, LoRA)]
     trained, skipped, held = select(weights, value, patterns, frozen, may_be_empty=bool(loras))
+    (value, *shown), updated = with_statistics([value, *shown], weights)
+    statistics = {n: new for n, new in updated.items() if n not in trained and n not in held}
     layers = linear_layers(all_nodes([value])) if loras else {}
     adapters = new_adapters(loras, layers)
-    statistics = {
-        name: new
-        for name, new in next_statistics(value, weights).items()
-        if name not in trained and name not in held
-    }
 
     state, changing = State(graph), {*trained, *statistics}
+    _check_names({*graph.inputs, *weights}, [name for name in changing if not is_weight(name)], {})
+    parts = _parts(
+        adapters, root_module(layers), _records(graph, value, weights, changing, adapters)
+    )
     stand_ins = _carry_weights(graph, weights, changing, state)
     factors = {
         name: state.add(name, array)
@@ -205,27 +242,29 @@ def save_step(
     tensors = Adapting([value, *shown, *statistics.values()], adapters, factors).outputs
     value, *tensors = with_shortcuts(_substituted(tensors, stand_ins))
     for name, new in zip(statistics, tensors[len(extra) :], strict=True):
-        state.next[name] = ops.astype(new, state.inputs[name].dtype)
+        statistics[name] = ops.astype(new, state.inputs[name].dtype)
 
     parameters = {name: state.inputs[name] for name in (*trained, *factors)}
-    gradients = grad(value, list(parameters.values()), recompute=recompute)
+    if accumulate > 1:
+        terms = gradients_by_term(value, parameters, state, recompute)
+    else:
+        gradients = grad(value, list(parameters.values()), recompute=recompute)
+        terms = [Gradients(dict(zip(parameters, gradients, strict=True)), None)]
     rate = step_input(graph, RATE, FLOAT32, ())
-    results = {"loss": value}
-    results |= update.apply(state, dict(zip(parameters, gradients, strict=True)), rate)
+    reported, carried = update.apply(state, value, terms, statistics, rate)
 
-    carried = {NEXT + name: state.next[name] for name in state.inputs}
+    results = {"loss": value, **reported}
     reserved = [RATE, *results, *carried, *(n for n in state.inputs if n not in changing)]
     _check_names({*graph.inputs, *weights}, reserved, extra)
     results |= dict(zip(extra, tensors, strict=False)) | carried
     known = {rate, *state.inputs.values()}
     leaves = (n.outputs[0] for n in ancestors(results.values()) if n.op is P.Input)
     batch = [tensor for tensor in leaves if tensor not in known]
-    parts = _parts(graph, weights, state, adapters, root_module(layers))
     header = Header(
         fingerprint(graph, weights, changing, parts.alphas), float(optimizer.learning_rate)
     )
-    inputs = [*batch, rate, *state.inputs.values()]
-    write_step(results, inputs, state.first, header, parts, path, target)
+    step = assemble(results, [*batch, rate, *state.inputs.values()], target)
+    write_step(step, state.first, header, parts, update.settings, path)
     return SavedStep(
         Path(path),
         state_path(path),

@@ -4,6 +4,7 @@ import math
 import os
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeAlias
@@ -11,28 +12,31 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ..builder.dtypes import Array
-from ..builder.errors import DTypeError, Error, ModelError
+from ..builder.errors import DTypeError, Error
 from ..runtime.device import DeviceArray
+from ..runtime.errors import FeedError
 from ..runtime.options import SessionOptions
-from ._files import (
-    GRADIENT,
+from ._files import PathLike, read_state, read_step, write_state
+from ._lora.writing import write_peft_folder
+from ._names import (
+    ACCEPTED,
+    FINITE,
     NEXT,
-    OPTIMIZER,
     PENDING,
     RATE,
     STEP_COUNT,
-    PathLike,
-    read_state,
-    read_step,
-    state_path,
-    write_state,
+    UPDATE_COUNT,
+    is_weight,
+    weight_of_sum,
 )
-from ._lora.writing import write_peft_folder
 from ._optimizers import check_range
+from ._resuming import fitted
+from ._seeds import random_nodes
 from ._session import StepSession, open_step
 from ._write_back import write_back
 
 Batch: TypeAlias = Mapping[str, Any]
+_MOST_LISTED = 5
 
 
 @contextmanager
@@ -64,8 +68,8 @@ class Trainer:
         step: the file that `save_step` wrote, or what that call returned.
         state: a state to resume from. The default is the first state, beside the step file.
         provider, device_id, threads, session_options: as in `og.Session`.
-        in_place: saves memory by updating the optimizer's sums where they lie. A step that fails
-            while it runs then spoils them: the weights stay good, but training cannot go on.
+        in_place: saves memory by updating the optimizer's sums where they lie. If ONNX Runtime
+            then fails in a step, they are spoilt: the weights stay good, but training cannot go on.
 
     Example:
         >>> g = og.Graph()
@@ -88,40 +92,41 @@ class Trainer:
         session_options: SessionOptions | None = None,
     ) -> None:
         source, model = open_step(step)
-        self._header, self._parts, self._layout = read_step(model, step)
+        self._step = read_step(model, step)
+        path = self._step.first_state if state is None else state
+        header, arrays = read_state(path)
+        arrays = fitted(header, arrays, self._step, path)
+        if spoilt := _not_finite(arrays):
+            warnings.warn(
+                f"{os.fspath(path)!r} holds numbers that are not finite for {_listed(spoilt)}, "
+                "which training cannot change. Resume from an earlier state.",
+                stacklevel=2,
+            )
+        self._is_random = any(random_nodes(model.graph))
+        # How often the step has run, accepted or not, if it draws random numbers.
+        self._runs = (int(arrays[STEP_COUNT]) + header.other_runs) * self._is_random
         self._session = StepSession(
-            source, provider, device_id, threads=threads, session_options=session_options
+            source,
+            self._runs,
+            provider,
+            device_id,
+            threads=threads,
+            session_options=session_options,
         )
         self._lock = threading.RLock()
         self._in_place, self._is_spoilt = in_place, False
         # Each step reads `_state` and writes `_next`, and then the two trade places.
         self._state: dict[str, DeviceArray] = {}
         self._next: dict[str, DeviceArray] = {}
-        self._load(state_path(step) if state is None else state)
-        self.provider: str = self._session.provider
-
-    def _load(self, path: PathLike) -> None:
-        header, arrays = read_state(path)
-        if PENDING not in arrays or not arrays[PENDING].any():
-            # Between two updates a state suits steps both with and without `accumulate`.
-            arrays = {name: array for name, array in arrays.items() if not _is_unapplied(name)}
-            for name in filter(_is_unapplied, self._layout):
-                arrays[name] = np.zeros(self._layout[name][1], self._layout[name][0])
-        found = {name: (array.dtype, array.shape) for name, array in arrays.items()}
-        if found != self._layout or header.model != self._header.model:
-            raise ModelError(
-                f"{os.fspath(path)!r} is the state of another step: "
-                f"{_difference(found, self._layout)}. Use the step file that it was saved with."
-            )
-        for name in found:
+        for name in self._step.layout:
             array = arrays.pop(name)
             own = self._state[name] = self._session.to_device(name, array)
-            # One node reads a sum, before it is written. The backward pass may read a weight late.
-            is_sum = name.startswith(OPTIMIZER) and name != STEP_COUNT
-            shared = self._in_place and is_sum
-            self._next[name] = own if shared else self._session.to_device(name, array)
+            # A sum is read before it is written. The backward pass may read a weight late.
+            is_shared = in_place and weight_of_sum(name) is not None
+            self._next[name] = own if is_shared else self._session.to_device(name, array)
         # What `step` and `fit` feed unless they are given a rate. It is saved with the state.
         self.learning_rate: float = header.learning_rate
+        self.provider: str = self._session.provider
 
     @property
     def steps(self) -> int:
@@ -129,46 +134,100 @@ class Trainer:
         with self._lock:
             return int(self._state[STEP_COUNT].numpy())
 
+    @property
+    def updates(self) -> int:
+        """How many of those steps have changed the weights: with `accumulate=4`, a quarter."""
+        self._require_format_2("count its updates")
+        with self._lock:
+            return int(self._state[UPDATE_COUNT].numpy())
+
+    def _require_format_2(self, purpose: str) -> None:
+        if self._step.header.format_version == 1:
+            raise Error(
+                f"a step file of format 1 cannot {purpose}. Write the step again with save_step; "
+                "your saved states open with it."
+            )
+
     def weights(self) -> dict[str, Array]:
         """Copies of the trained weights and running statistics, by their names in the model."""
-        names = (name for name in self._layout if not name.startswith(OPTIMIZER))
         with self._lock:
-            return {name: self._state[name].numpy() for name in names}
+            return {name: array.numpy() for name, array in self._state.items() if is_weight(name)}
 
     def _feeds(self, batch: Batch, rate: float) -> Mapping[str, Any]:
         if not isinstance(batch, Mapping):
             raise DTypeError(f"a batch maps input names to arrays, and {batch!r:.60} does not.")
-        if own := [name for name in batch if name in self._layout or name == RATE]:
+        if own := [name for name in batch if name in self._state or name == RATE]:
             raise Error(f"the Trainer feeds {own[0]!r} itself. Leave it out of the batch.")
-        return self._session.check({**batch, RATE: np.float32(rate), **self._state})
+        return {**self._session.check({**batch, RATE: np.float32(rate)}), **self._state}
+
+    def _run(self, feeds: Mapping[str, Any], into: Mapping[str, DeviceArray]) -> dict[str, Array]:
+        self._runs += self._is_random
+        return self._session.run_into(feeds, {NEXT + name: array for name, array in into.items()})
 
     def evaluate(self, batch: Batch) -> dict[str, Array]:
         """`loss` and any other outputs by name, as `step` would give them. Changes nothing."""
         with self._lock:
-            return self._session.run_into(self._feeds(batch, 0), {})
+            outputs = self._run(self._feeds(batch, 0), {})
+        return {name: array for name, array in outputs.items() if name not in (ACCEPTED, FINITE)}
 
-    def step(self, batch: Batch, learning_rate: float | None = None) -> dict[str, Array]:
-        """Train on one batch. Returns `loss`, as it was before the update, and any other outputs.
+    def step(
+        self, batch: Batch, learning_rate: float | None = None, *, update: bool = False
+    ) -> dict[str, Array]:
+        """Train on one batch.
 
-        If the step fails or its loss is not finite, it raises and the state stays as it was
-        (but see `in_place`).
+        Args:
+            batch: An array for each of the step's batch inputs, by name.
+            learning_rate: The rate for this step. The default is the attribute of that name.
+            update: With `accumulate`, update now with the batches so far and this one, even if
+                they are too few. Use it for the last batch of a run.
+
+        Returns:
+            `loss`, as it was before the update, and any other outputs, by name.
+
+        Raises:
+            Error: The step failed, or the loss or a part of the next state is not finite. The
+                state stays as it was, so you can go on with another batch (but see `in_place`).
         """
         rate = self.learning_rate if learning_rate is None else learning_rate
         check_range("learning_rate", rate)
         with self._lock:
             self._require_sound()
             feeds = self._feeds(batch, rate)
+            if update and PENDING in feeds:
+                self._require_format_2("update early")
+                feeds = {**feeds, PENDING: np.array(self._step.settings.accumulate, np.int64)}
             self._is_spoilt = self._in_place
-            outputs = self._session.run_into(feeds, {NEXT + n: a for n, a in self._next.items()})
-            for name in ("loss", "gradient_norm"):
-                if name in outputs and not np.isfinite(outputs[name]).all():
-                    raise Error(
-                        f"step {self.steps + 1} gave a {name} of {outputs[name]}, and was not "
-                        "applied. Check the batch, or start again with a lower learning rate or a "
-                        "clip_norm."
-                    )
+            try:
+                outputs = self._run(feeds, self._next)
+            except FeedError:
+                # The update waits for the loss, which this batch has made fail.
+                self._is_spoilt &= self._step.header.format_version == 1
+                raise
+            self._require_finite(outputs)
             self._state, self._next, self._is_spoilt = self._next, self._state, False
         return outputs
+
+    def _require_finite(self, outputs: dict[str, Array]) -> None:
+        """Take the step's flags out of its outputs, and raise if they say that it was refused."""
+        if ACCEPTED in outputs:
+            self._is_spoilt, flags = False, outputs.pop(FINITE)
+            if outputs.pop(ACCEPTED):
+                return
+            names = [name for name, flag in zip(self._state, flags, strict=True) if not flag]
+        else:
+            # A step file of format 1 does not look at its results.
+            names = _not_finite({name: array.numpy() for name, array in self._next.items()})
+        shown: dict[str, Array] = {
+            name: outputs[name] for name in ("loss", "gradient_norm") if name in outputs
+        }
+        causes = [f"gave a {name} of {shown[name]}" for name in _not_finite(shown)[:1]]
+        if names:
+            causes.append(f"would leave numbers that are not finite for {_listed(names)}")
+        if causes:
+            raise Error(
+                f"step {self.steps + 1} {' and '.join(causes)}, so it was not applied. Check the "
+                "batch, or start again with a lower learning rate or a clip_norm."
+            )
 
     def _require_sound(self) -> None:
         if self._is_spoilt:
@@ -208,9 +267,11 @@ class Trainer:
     def save(self, path: PathLike) -> None:
         """Write the state, from which `Trainer(step, path)` goes on exactly."""
         check_range("learning_rate", self.learning_rate)
-        header = self._header._replace(learning_rate=float(self.learning_rate))
         with self._lock:
             self._require_sound()
+            header = self._step.header._replace(
+                learning_rate=float(self.learning_rate), other_runs=max(self._runs - self.steps, 0)
+            )
             write_state(path, {name: array.numpy() for name, array in self._state.items()}, header)
 
     def write_model(self, model: PathLike, path: PathLike) -> None:
@@ -218,8 +279,13 @@ class Trainer:
 
         An adapter is merged into a float matrix, and put beside a quantised or tied one. If the
         trained graph calls several models, each file gets its own weights.
+
+        Args:
+            model: The file that the step was made from, another export of the same weights, or
+                a file that this method has written. Any other is refused.
+            path: The file to write, which may be `model` itself.
         """
-        write_back(model, self.weights(), self._parts, path)
+        write_back(model, self.weights(), self._step, path)
 
     def write_adapter(self, folder: PathLike, *, root: str | None = None) -> None:
         """Write the LoRA adapter for `peft.PeftModel.from_pretrained`.
@@ -228,27 +294,19 @@ class Trainer:
             root: if a wrapper was exported, the path in it of the module that peft will adapt.
                 The default is the module that holds `lm_head`, or else the whole.
         """
-        parts = self._parts if root is None else self._parts._replace(root=root)
+        parts = self._step.parts if root is None else self._step.parts._replace(root=root)
         write_peft_folder(folder, self.weights(), parts)
 
     def __repr__(self) -> str:
         return f"Trainer(steps={self.steps}, provider={self.provider!r})"
 
 
-def _is_unapplied(name: str) -> bool:
-    return name == PENDING or name.startswith(GRADIENT)
+def _not_finite(arrays: Mapping[str, Array]) -> list[str]:
+    return [name for name, array in arrays.items() if not np.isfinite(array).all()]
 
 
-def _difference(found: Mapping[str, Any], wanted: Mapping[str, Any]) -> str:
-    if PENDING in found and PENDING not in wanted:
-        return "it holds accumulated gradients, which this step would drop"
-    for name, (dtype, shape) in wanted.items():
-        if name not in found:
-            return f"it lacks {name!r}"
-        if found[name] != (dtype, shape):
-            own_dtype, own_shape = found[name]
-            return f"its {name!r} is {own_dtype} {list(own_shape)}, not {dtype} {list(shape)}"
-    for name in sorted(found.keys() - wanted.keys()):
-        is_weight = not name.startswith(OPTIMIZER)
-        return f"this step has no {name!r}" + " (`trainable` can name it in full)" * is_weight
-    return "its model has other operators or other frozen weights"
+def _listed(tensors: Iterable[str]) -> str:
+    """The weights that these tensors of a state belong to."""
+    names = list(dict.fromkeys(weight_of_sum(name) or name for name in tensors))
+    more = f" and {len(names) - _MOST_LISTED} more" * (len(names) > _MOST_LISTED)
+    return ", ".join(map(repr, names[:_MOST_LISTED])) + more

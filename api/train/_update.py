@@ -1,17 +1,46 @@
-"""What a step does with its gradients: average, clip, and hand them to the optimizer."""
+"""What a step does with its gradients: average, clip, update, and keep only a finite result."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ..builder import ops
-from ..builder.dtypes import FLOAT32, FLOAT64, INT64
+from ..builder import primitives as P
+from ..builder.dtypes import BOOL, FLOAT32, FLOAT64, is_float
 from ..builder.errors import DTypeError, Error
 from ..builder.ir.node import Origin, originating
 from ..builder.ir.tensor import Tensor
-from ._files import OPTIMIZER, STEP_COUNT
-from ._optimizers import Optimizer, check_count, check_range, clip_by_norm
+from ._accumulation import Gradients, accumulated
+from ._files import Settings
+from ._names import (
+    ACCEPTED,
+    FINITE,
+    NEXT,
+    OPTIMIZER,
+    PENDING,
+    SHARES,
+    STEP_COUNT,
+    UNITS,
+    UPDATE_COUNT,
+)
+from ._optimizers import HARMLESS, Adam, Named, Optimizer, check_count, check_range, joint_norm
 from ._state import State
+
+
+def _choose(
+    state: State, condition: Tensor, then: Callable[[], Named], otherwise: Named
+) -> dict[str, Tensor]:
+    """The next state from one of two sets of changes. Only the chosen one is computed."""
+
+    def whole(changes: Named) -> list[Tensor]:
+        return [changes.get(name, old) for name, old in state.inputs.items()]
+
+    outputs = P.branch(condition, lambda: whole(then()), lambda: whole(otherwise))
+    return dict(zip(state.inputs, outputs, strict=True))
+
+
+def _is_finite(x: Tensor) -> Tensor:
+    return ops.all(ops.isfinite(x)) if is_float(x.dtype) else ops.constant(True)
 
 
 @dataclass(frozen=True)
@@ -40,12 +69,14 @@ class Update:
         if self.total_steps is not None:
             check_count("total_steps", self.total_steps, self.warmup_steps + 1)
 
-    def _scheduled(self, rate: Tensor, steps: Tensor) -> Tensor:
-        """The rate after `steps`, as transformers' get_cosine_schedule_with_warmup has it."""
-        updates, warmup = (
-            ops.astype(steps // int(self.accumulate), rate.dtype),
-            int(self.warmup_steps),
-        )
+    @property
+    def settings(self) -> Settings:
+        beta2 = float(self.optimizer.betas[1]) if isinstance(self.optimizer, Adam) else 0.0
+        return Settings(int(self.accumulate), bool(self.warmup_steps or self.total_steps), beta2)
+
+    def _scheduled(self, rate: Tensor, updates: Tensor) -> Tensor:
+        """The rate after `updates`, as transformers' get_cosine_schedule_with_warmup has it."""
+        updates, warmup = ops.astype(updates, rate.dtype), int(self.warmup_steps)
         if warmup:
             rate = rate * ops.minimum(updates / warmup, 1)
         if self.total_steps is not None:
@@ -53,29 +84,88 @@ class Update:
             rate = rate * (1 + ops.cos(progress * math.pi)) / 2
         return rate
 
+    def _updated(self, state: State, gradients: Named, norm: Tensor, rate: Tensor) -> Named:
+        """The weights and the optimizer's sums after an update."""
+        sums = {UPDATE_COUNT: state.inputs[UPDATE_COUNT] + 1}
+
+        def accumulate(slot: str, decay: float, term: Tensor) -> Tensor:
+            sums[OPTIMIZER + slot] = state.slot(OPTIMIZER + slot, term) * decay + term
+            return sums[OPTIMIZER + slot]
+
+        if self.clip_norm is not None:
+            scale = ops.minimum(self.clip_norm / (norm + 1e-6), 1)
+            gradients = {name: g * ops.astype(scale, g.dtype) for name, g in gradients.items()}
+        weights = {name: state.inputs[name] for name in gradients}
+        return {**self.optimizer._update(weights, gradients, rate, accumulate), **sums}
+
     def apply(
-        self, state: State, gradients: Mapping[str, Tensor], rate: Tensor
-    ) -> dict[str, Tensor]:
-        """Give the state its next values. Returns what the step reports of the update."""
-        # ONNX Runtime works from the last node. With the updates in the order of the layers, it
-        # frees each layer's values as the backward pass leaves it.
-        by_layer = sorted(gradients, key=lambda name: -gradients[name].node.serial)
-        weights = {name: state.inputs[name] for name in by_layer}
-        widest = FLOAT64 if any(w.dtype == FLOAT64 for w in weights.values()) else FLOAT32
-        listed, reported, is_due = list(gradients), {}, None
+        self,
+        state: State,
+        loss: Tensor,
+        terms: Sequence[Gradients],
+        statistics: Named,
+        rate: Tensor,
+    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """Returns what the step reports of the gradients, and the next state with its flags."""
+        listed = [name for name in state.inputs if any(name in term.by_weight for term in terms)]
+        widest = FLOAT64 if any(state.inputs[n].dtype == FLOAT64 for n in listed) else FLOAT32
+        # ONNX Runtime works from the last node. With the gradients taken in the order of the
+        # layers, it frees each layer's values as the backward pass leaves it.
+        terms = [
+            Gradients(dict(sorted(found.items(), key=lambda pair: -pair[1].node.serial)), count)
+            for found, count in terms
+        ]
         with originating(Origin(type(self.optimizer).__name__, "optimizer")):
-            state.accumulate(STEP_COUNT.removeprefix(OPTIMIZER), 1, ops.constant(1, INT64))
+            zero = ops.constant(0)
+            always = {**statistics, STEP_COUNT: state.slot(STEP_COUNT, zero) + 1}
+            rate = self._scheduled(ops.astype(rate, widest), state.slot(UPDATE_COUNT, zero))
+            gradients: Mapping[str, Tensor] = terms[0].by_weight
+            held: dict[str, Tensor] = {}
             if self.accumulate > 1:
-                ordered = {name: gradients[name] for name in by_layer}
-                gradients, is_due = state.averaged(ordered, int(self.accumulate))
-            if self.clip_norm is not None:
-                gradients, reported["gradient_norm"] = clip_by_norm(
-                    gradients, self.clip_norm, widest
+                pending = state.slot(PENDING, zero) + 1
+                gradients, held = accumulated(state, terms, widest)
+                held[PENDING] = pending
+            norm = joint_norm(gradients.values(), widest, is_exact=self.clip_norm is not None)
+            reported = {} if self.clip_norm is None else {"gradient_norm": norm}
+
+            def updated() -> Named:
+                return {**always, **self._updated(state, gradients, norm, rate)}
+
+            def advanced() -> Named:
+                if not held:
+                    return updated()
+                is_due = held[PENDING] >= int(self.accumulate)
+                return _choose(
+                    state,
+                    is_due,
+                    lambda: {**updated(), **{n: ops.zeros_like(state.inputs[n]) for n in held}},
+                    always | held,
                 )
-            rate = self._scheduled(ops.astype(rate, widest), state.inputs[STEP_COUNT])
-            always = set(state.next)
-            state.next |= self.optimizer._update(weights, gradients, rate, state.accumulate)
-            if is_due is not None:
-                state.hold_unless(is_due, [name for name in state.next if name not in always])
-        state.list_sums_in_order_of(listed)
-        return reported
+
+            # This first update only declares the optimizer's sums.
+            updated()
+            state.list_sums_in_order_of(listed)
+
+            def norm_of(slot: str) -> Tensor:
+                prefix = slot and f"{OPTIMIZER}{slot}/"
+                return joint_norm((state.inputs[prefix + name] for name in gradients), widest)
+
+            change = self.optimizer._largest_change(norm, ops.abs(rate), norm_of)
+            if small := [*statistics.values(), *(held[n] for n in (SHARES, UNITS) if held)]:
+                change = change + joint_norm(small, widest)
+
+            def checked() -> list[Tensor]:
+                # Also between updates, or a sum that no update can use would stop the run for good.
+                new = {**held, **updated()}
+                return [ops.stack([_is_finite(new[name]) for name in state.inputs])]
+
+            # Looking at every new number would cost as much as the update. A bound nearly always
+            # shows that all are finite, and only otherwise is the update tried out.
+            all_finite = ops.ones([len(state.inputs)], BOOL)
+            (finite,) = P.branch(change < HARMLESS, lambda: [all_finite], checked)
+            accepted = ops.all(finite)
+            for value in (loss, *reported.values()):
+                accepted = accepted & _is_finite(value)
+            carried = _choose(state, accepted, advanced, {})
+        flags = {ACCEPTED: accepted, FINITE: finite}
+        return reported, {NEXT + name: tensor for name, tensor in carried.items()} | flags

@@ -1,103 +1,176 @@
 """Putting trained weights into a model file, and changing nothing else."""
 
+import json
 import os
 from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-from onnx import TensorProto, numpy_helper
+from onnx import ModelProto, TensorProto, numpy_helper
 
 from ..builder.dtypes import HALVES, Array, tangent_dtype
-from ..builder.errors import ModelError
-from ..builder.files.external import external_tensors, point_at
+from ..builder.errors import Error, ModelError
+from ..builder.files.external import DataFolder, external_tensors, point_at
 from ..builder.files.reading import read
 from ..builder.files.storage import ArrayStorage, Storage
 from ..builder.files.text import declared_in, serialized
-from ..builder.graph import Graph
 from ..builder.importer.load import load
 from ..export.atomic import writable_path, writing
 from ..export.write import append_data, refuse_own_data
-from ._files import Parts, PathLike
+from ._files import PathLike, Step, metadata_of, refuse_replacing, set_metadata
+from ._format_1 import records_of_format_1, structures_in_format_1
 from ._lora.adapters import factor_names
-from ._lora.writing import Merging
-from ._weights.identity import weights_digest
+from ._lora.writing import Merging, earlier_adapters
+from ._weights.identity import numbers_digest
+from ._weights.matching import Found, MismatchError, Target, Written
+from ._weights.record import Record
 
 _NUMBERS = ("float_data", "int32_data", "double_data")
+# Notes which weights were written, where the file's nodes do not show that it is the step's model.
+_WRITTEN_KEY = "onnxgrad.written"
+_OLD_STEP = (
+    " This step file has format 1, which notes less of its model. If the file is the right one, "
+    "write the step again with save_step, and resume your state with that."
+)
 
 
-def _fitted(name: str, array: Array, old: Storage | None, model: PathLike) -> Array:
-    if old is None or old.shape != array.shape or tangent_dtype(old.dtype) != array.dtype:
-        found = "no" if old is None else f"a {old.dtype} {list(old.shape)}"
-        raise ModelError(
-            f"{os.fspath(model)!r} has {found} weight {name!r}, and the trained one is "
-            f"{array.dtype} {list(array.shape)}. Give the model that the step was made from. If "
-            "you added weights to its Graph, first write that model with og.save."
+def _target(path: PathLike, model: ModelProto) -> Target:
+    written: Written = {}
+    with suppress(AttributeError, TypeError, ValueError):
+        entries = json.loads(metadata_of(model, _WRITTEN_KEY) or "{}").items()
+        written = {name: (str(now), str(first), bool(t)) for name, (now, first, t) in entries}
+    return Target(load(path), written)
+
+
+def _identified(target: Target, step: Step) -> tuple[Record, dict[str, Found], bool]:
+    """Which of the step's models this is, its weights, and whether its nodes alone showed it."""
+    is_old = step.header.format_version == 1
+    whole, *called = records_of_format_1(step) if is_old else step.parts.records
+    structures = [target.graph._structure] * 2
+    if is_old:
+        structures = list(structures_in_format_1(target.graph, step))
+    is_proven = is_old or not called
+    if whole.structure == structures[0]:
+        return whole, target.in_own_file(whole, is_proven), is_proven
+    matches = []
+    for record in (record for record in called if record.structure == structures[1]):
+        with suppress(MismatchError):
+            matches.append((record, target.in_own_file(record, is_proven), is_proven))
+    if not matches:
+        try:
+            return whole, target.in_other_export(whole), False
+        except MismatchError:
+            if not called:
+                raise
+    # Format 1 does not say which model a frozen weight is from.
+    for record in () if matches or is_old else called:
+        if not target.has_more_of(whole, record):
+            with suppress(MismatchError):
+                matches.append((record, target.in_other_export(record), False))
+    if len(matches) != 1:
+        raise MismatchError(
+            f"{'several' if matches else 'none'} of the models that the step trains may be this one"
         )
+    return matches[0]
+
+
+def _is_untrained(target: Target, record: Record, found: Mapping[str, Found]) -> bool:
+    has_adapters = earlier_adapters(target.weights, record)
+    return all(each.is_fresh for each in found.values()) and not has_adapters
+
+
+def _refuse_swapped_arguments(source: PathLike, path: Path, step: Step) -> None:
+    """A file that holds trained weights must not replace another that holds the first ones."""
+    is_the_model = False
+    if path.exists() and not path.samefile(source):
+        with suppress(Error, MismatchError):
+            target = _target(path, read(path).model)
+            is_the_model = _is_untrained(target, *_identified(target, step)[:2])
+    if is_the_model:
+        raise ModelError(
+            f"cannot write {str(path)!r}: it is the model that was trained, while "
+            f"{os.fspath(source)!r} holds other weights already. write_model takes the model "
+            "first and the output second. To write in place, give the same path twice."
+        )
+
+
+def _first_numbers(found: Mapping[str, Found], step: Step) -> dict[str, Array]:
+    """Of the matrices that an adapter has been merged into before. The step file has them."""
+    changed = {name: each.source for name, each in found.items() if not each.is_fresh}
+    merged = {name: source for name, source in changed.items() if source.role == "adapted"}
+    stored = read(step.path).weights if merged else {}
+    for name, source in merged.items():
+        if source.key not in stored or numbers_digest(stored[source.key]) != source.digest:
+            raise MismatchError(f"its {name!r} has changed, and so has the step's file")
+    return {name: stored[source.key].array() for name, source in merged.items()}
+
+
+def _fitted(name: str, array: Array, old: Storage) -> Array:
+    if array.dtype not in (old.dtype, tangent_dtype(old.dtype)):
+        raise MismatchError(f"its {name!r} is {old.dtype}, and the trained one is {array.dtype}")
     with np.errstate(over="ignore"):
         fitted = array.astype(old.dtype, copy=False)
     if old.dtype in HALVES and (np.isinf(fitted) & np.isfinite(array)).any():
-        raise ModelError(f"{name!r} has outgrown {old.dtype}. Use a float32 export of the model.")
+        raise ModelError(
+            f"{name!r} has outgrown {old.dtype}. Train a float32 export of the model, or take the "
+            "arrays from `weights()`."
+        )
     return fitted
 
 
-def _share(graph: Graph, weights: Mapping[str, Array], parts: Parts) -> dict[str, str]:
-    """Which of the trained tensors are this model's, and under which names."""
-    digest = weights_digest(graph)
-    same = [model.names for model in parts.called if model.digest == digest]
-    candidates = [names for names in same if names]
-    if not same:
-        # It is another export, or holds trained weights already. The whole graph is one such.
-        adapters = {name for module in parts.alphas for name in factor_names(module)}
-        everything = {name: name for name in weights}
-        candidates = [
-            names
-            for names in (everything, *(model.names for model in parts.called))
-            if names and all(own in graph.weights for n, own in names.items() if n not in adapters)
-        ]
-        if everything in candidates and not adapters:
-            return everything
-    if len(candidates) != 1:
-        raise ModelError(
-            f"{'several' if candidates else 'none'} of the models that the step trains may be this "
-            "one. Give the very file that was loaded, or take the arrays from `weights()`."
-        )
-    return candidates[0]
+def _new_numbers(
+    source: PathLike, path: Path, model: ModelProto, weights: Mapping[str, Array], step: Step
+) -> dict[str, Array]:
+    """By their names in `model`, which is given any nodes and notes that it needs."""
+    target = _target(source, model)
+    record, found, is_proven = _identified(target, step)
+    if not _is_untrained(target, record, found):
+        _refuse_swapped_arguments(source, path, step)
+    numbers = {n: weights[f.source.key] for n, f in found.items() if f.source.role == "trained"}
+    numbers |= _first_numbers(found, step)
+    numbers = {name: a.T if found[name].is_transposed else a for name, a in numbers.items()}
+    merging = Merging(model.graph, target.graph, numbers, earlier_adapters(target.weights, record))
+    adapters = {}
+    for module, (key, _) in record.adapters.items():
+        a, b = (weights[name] for name in factor_names(key))
+        adapters[module] = a, b * (step.parts.alphas[key] / len(a))
+    for module, name in merging.add(adapters).items():
+        wanted = record.adapters[module].weight
+        if wanted and (name not in found or found[name].source.name != wanted):
+            raise MismatchError(f"its layer {module!r} has other numbers")
+    stored = {name: w.node.attrs["storage"] for name, w in target.graph.weights.items()}
+    numbers = {name: _fitted(name, array, stored[name]) for name, array in numbers.items()}
+    if not is_proven or merging.adds_nodes:
+        written = {
+            name: (
+                numbers_digest(ArrayStorage(numbers[name])),
+                each.source.digest,
+                each.is_transposed,
+            )
+            for name, each in found.items()
+            if name in numbers
+        }
+        set_metadata(model, _WRITTEN_KEY, json.dumps(written))
+    return numbers
 
 
-def write_back(
-    source: PathLike, weights: Mapping[str, Array], parts: Parts, path: PathLike
-) -> None:
-    target = writable_path(path)
-    if not isinstance(source, str | os.PathLike):
-        raise ModelError(f"give the model by its path, not as a {type(source).__name__}.")
-    _, stored, folder = read(source)
-    model, alphas = declared_in(source), parts.alphas
-    graph = load(source) if alphas or parts.called else Graph()
-    if parts.called:
-        names = _share(graph, weights, parts)
-        weights = {own: weights[name] for name, own in names.items()}
-        firsts = {factor_names(module)[0]: alpha for module, alpha in alphas.items()}
-        suffix = factor_names("")[0]
-        alphas = {own.removesuffix(suffix): firsts[n] for n, own in names.items() if n in firsts}
-    if alphas:
-        merged = Merging(model.graph, graph, weights, alphas).matrices
-        factors = {name for module in alphas for name in factor_names(module)}
-        weights = {name: array for name, array in weights.items() if name not in factors} | merged
+def _write(model: ModelProto, folder: DataFolder, numbers: Mapping[str, Array], path: Path) -> None:
     dense = {tensor.name: tensor for tensor in model.graph.initializer}
     # Holding on to each tensor keeps its Python object, and so its id, the same.
     replaced: dict[int, Storage] = {}
-    for name, array in weights.items():
-        new = _fitted(name, array, stored[name] if name in dense else None, source)
-        tensor = dense[name]
+    for name, array in numbers.items():
+        if (tensor := dense.get(name)) is None:
+            raise MismatchError(f"it stores {name!r} as a sparse tensor")
         if tensor.data_location == TensorProto.EXTERNAL:
-            replaced[id(tensor)] = ArrayStorage(new)
+            replaced[id(tensor)] = ArrayStorage(array)
         else:
             for field in _NUMBERS:
                 tensor.ClearField(field)
-            tensor.raw_data = numpy_helper.from_array(new).raw_data
-
+            tensor.raw_data = numpy_helper.from_array(array).raw_data
     external = [(tensor, folder.storage(tensor)) for tensor in external_tensors(model)]
-    refuse_own_data(target, [storage for _, storage in external])
+    refuse_own_data(path, [storage for _, storage in external])
     offsets: list[int] = []
 
     def write(file: BinaryIO, location: str = "") -> None:
@@ -111,3 +184,24 @@ def write_back(
             offsets += [append_data(data, replaced.get(id(t), old)) for t, old in external]
         else:
             write(transaction.file(path))
+
+
+def write_back(source: PathLike, weights: Mapping[str, Array], step: Step, path: PathLike) -> None:
+    output = writable_path(path)
+    refuse_replacing(output, "a model")
+    if not isinstance(source, str | os.PathLike):
+        raise ModelError(f"give the model by its path, not as a {type(source).__name__}.")
+    folder = read(source).folder
+    model = declared_in(source)
+    try:
+        numbers = _new_numbers(source, output, model, weights, step)
+        # The file has been read more than once.
+        assert folder.origin is not None
+        folder.origin.require_in_place()
+        _write(model, folder, numbers, output)
+    except MismatchError as cause:
+        raise ModelError(
+            f"cannot write the trained weights into {os.fspath(source)!r}: {cause}. Give the model "
+            "that the step was made from. If you added weights to its Graph, first write that "
+            "model with og.save." + _OLD_STEP * (step.header.format_version == 1)
+        ) from None

@@ -1,9 +1,10 @@
 """What a model says of itself and of its parts, which export writes back."""
 
+import hashlib
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from onnx import ModelProto, NodeProto, ValueInfoProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper
 
 from ..dtypes import to_onnx_type
 from .conventions import FORWARD_KEY, ORDER_KEY
@@ -47,6 +48,14 @@ def description_of(model: ModelProto) -> ModelProto:
     inner = (v for v in model.graph.value_info if v.metadata_props or v.doc_string)
     description.graph.value_info.extend([*inner, *_ends(model)])
     return description
+
+
+def structure_digest(graph: GraphProto) -> str:
+    """Of the nodes: what they compute, from which values, and with which attributes."""
+    digest = hashlib.sha256()
+    for node in graph.node:
+        digest.update(node.SerializeToString())
+    return digest.hexdigest()[:24]
 
 
 def describe(

@@ -12,7 +12,7 @@ from .. import primitives as P
 from ..dtypes import CONTAINER, FLOAT32, FLOAT64, DType, as_dtype, from_onnx_type
 from ..errors import DTypeError, ModelError
 from ..files.conventions import CONSTANT_PREFIX, NOT_SIZE_NAMES, PRODUCER
-from ..files.description import description_of
+from ..files.description import description_of, structure_digest
 from ..files.reading import Source, read
 from ..files.storage import Storage
 from ..files.structure import inline_functions, settle
@@ -120,7 +120,7 @@ def _build(
 ) -> Graph | None:
     """None if it turns out that more sizes are to be joined."""
     graph, proto = Graph(), model.graph
-    graph._description = description_of(model)
+    graph._description, graph._structure = description_of(model), structure_digest(proto)
     for info in proto.input:
         if info.name in stored:
             continue

@@ -19,7 +19,7 @@ from ..ir.walk import ancestors
 
 BASE_OPSET = 18
 
-_RANDOM = frozenset(
+RANDOM_OPERATORS = frozenset(
     {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
     | {"Bernoulli", "Multinomial", "Dropout"}
 )
@@ -90,7 +90,7 @@ class Form:
 
     @property
     def is_random(self) -> bool:
-        return self.op_type in _RANDOM
+        return self.op_type in RANDOM_OPERATORS
 
     @property
     def is_pure(self) -> bool:

@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 
 import onnxgrad as og
 from support.running import DATA, assert_close_overall
-from support.training import batches, first_weights, forward, mse_gradients, save_network
+from support.training import batches, first_weights, forward, joined, mse_gradients, save_network
 
 RELEASED = DATA / "train/released"
 
@@ -19,7 +19,7 @@ def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def test_updates_take_the_mean_gradient_at_the_scheduled_rate(provider):
+def test_updates_take_the_gradient_of_one_batch_at_the_scheduled_rate(provider):
     options = {"accumulate": 3, "warmup_steps": 2, "total_steps": 5, "clip_norm": 2}
     optimizer = og.train.SGD(0.1, momentum=0.5)
     step = og.train.save_step(save_network("m.onnx"), "step.onnx", "mse", "*", optimizer, **options)
@@ -27,13 +27,13 @@ def test_updates_take_the_mean_gradient_at_the_scheduled_rate(provider):
     velocity = dict.fromkeys(w, 0)
     for update, share in enumerate([0, 0.5, 1, 0.75, 0.25, 0]):
         group = batches(18)[3 * update : 3 * update + 3]
-        losses, gradients = zip(*(mse_gradients(w, batch) for batch in group), strict=True)
+        losses = [mse_gradients(w, batch)[0] for batch in group]
         found = trainer.fit(group[:2])
         # A state holds the gradients that are not yet applied.
         trainer.save("now.safetensors")
         trainer = og.train.Trainer(step, "now.safetensors", provider)
         assert_close_overall(found + trainer.fit(group[2:]), losses, 1e-5)
-        mean = {name: sum(each[name] for each in gradients) / 3 for name in w}
+        mean = mse_gradients(w, joined(group))[1]
         scale = min(1, 2 / np.sqrt(sum(np.sum(g**2) for g in mean.values())))
         velocity = {name: 0.5 * velocity[name] + scale * mean[name] for name in w}
         w = {name: w[name] - 0.1 * share * velocity[name] for name in w}

@@ -77,10 +77,11 @@ def test_the_contract_of_the_file():
     model = save_network("model.onnx")
     step = og.train.save_step(model, "step.onnx", "mse", "b.*", og.train.SGD(momentum=0.9))
     graph = onnx.load("step.onnx").graph
-    state = ["b.weight", "b.bias", "optimizer/steps"]
+    state = ["b.weight", "b.bias", "optimizer/steps", "optimizer/updates"]
     state += ["optimizer/momentum/b.weight", "optimizer/momentum/b.bias"]
     assert [each.name for each in graph.input] == ["x", "target", "learning_rate", *state]
-    assert [each.name for each in graph.output] == ["loss", *("next/" + name for name in state)]
+    outputs = ["loss", *("next/" + name for name in state), "step/accepted", "step/finite"]
+    assert [each.name for each in graph.output] == outputs
     assert set(load_file("step.safetensors")) == set(state)
     stored = {each.name for each in graph.initializer}
     assert stored & set(first_weights()) == {"a.weight", "a.bias"}

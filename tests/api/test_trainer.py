@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -91,7 +92,7 @@ BAD_STATES = [
     ("checksum", lambda: edited(lambda data: data[:-1] + b"\x01")),
     ("no safetensors", lambda: shutil.copy("step.onnx", "bad")),
     ("no training state", lambda: save_file(first_weights(), "bad")),
-    ("version 2.*Upgrade", lambda: rewritten(format_version=2)),
+    ("version 3.*Upgrade", lambda: rewritten(format_version=3)),
     ("metadata", lambda: rewritten(format_version="one")),
     ("this step has no 'a.bias'", lambda: of_another("*")),
     ("lacks 'optimizer/", lambda: of_another(optimizer=og.train.SGD())),
@@ -148,7 +149,7 @@ def test_a_failed_step_leaves_the_state_as_it_was(step, provider):
 
 
 @pytest.mark.parametrize("optimizer", [og.train.AdamW(), og.train.SGD(0.1, 0.9, nesterov=True)])
-def test_in_place_gives_the_same_numbers_and_keeps_the_weights_after_a_failure(optimizer, provider):
+def test_in_place_gives_the_same_numbers_and_keeps_the_weights_after_a_crash(optimizer, provider):
     step = og.train.save_step(save_network("model.onnx"), "step.onnx", "mse", "*", optimizer)
     safe, lean = (og.train.Trainer(step, None, provider, in_place=flag) for flag in (False, True))
     (batch,) = batches(1)
@@ -157,6 +158,10 @@ def test_in_place_gives_the_same_numbers_and_keeps_the_weights_after_a_failure(o
     assert lean.fit(batches()) == safe.fit(batches())
     with pytest.raises(og.Error, match="not applied"):
         lean.step({**batch, "x": batch["x"] * np.nan})
+    assert lean.fit(batches(2)) == safe.fit(batches(2))
+    crashing = mock.patch.object(lean._session, "run_into", side_effect=MemoryError)
+    with crashing, pytest.raises(MemoryError):
+        lean.step(batch)
     np.testing.assert_equal(lean.weights(), safe.weights())
     for attempt in (lambda: lean.step(batch), lambda: lean.save("state")):
         with pytest.raises(og.Error, match="spoilt"):

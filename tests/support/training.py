@@ -39,6 +39,10 @@ def batches(count=20, dtype="float32"):
     return [{"x": x, "target": np.sin(2 * x[:, :2]) + 1} for x in xs]
 
 
+def joined(batches):
+    return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
+
+
 def mse_gradients(w, batch):
     x = batch["x"].astype(float)
     hidden = np.tanh(x @ w["a.weight"] + w["a.bias"])

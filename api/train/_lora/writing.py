@@ -1,8 +1,9 @@
 """Getting trained adapters out: into the model's own file, or into a folder for peft."""
 
 import json
+import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -16,11 +17,14 @@ from ...builder.importer.nodes import subgraphs_of
 from ...export.atomic import replacing
 from ...export.emit.naming import UniqueNames
 from .._files import Parts, PathLike
+from .._weights.matching import MismatchError
 from .._weights.names import all_nodes
+from .._weights.record import Record
 from .adapters import factor_names
 from .layers import Layer, Product, linear_layers
 
 _VIEWS = ("Identity", "Cast", "Transpose")
+_BESIDE = re.compile(r"\.lora_(down|up)(_\d+)?$")
 
 
 def _graphs(graph: GraphProto) -> Iterator[GraphProto]:
@@ -42,30 +46,36 @@ def _label_of(product: Product) -> tuple[str, str]:
 def _factors(layer: Layer | None, module: str, a: Array, b: Array) -> tuple[Array, Array]:
     """Two matrices that take the layer's input to the change in its whole output."""
     if layer is None or (layer.products[0].inputs, len(layer.columns)) != (a.shape[1], len(b)):
-        raise ModelError(
-            f"the model has no linear layer {module!r} from {a.shape[1]} to {len(b)} features. "
-            "Give the model that the step was made from."
+        raise MismatchError(
+            f"it has no linear layer {module!r} from {a.shape[1]} to {len(b)} features"
         )
     wide = np.zeros((len(a), layer.products[0].outputs), b.dtype)
     wide[:, layer.columns.start : layer.columns.stop] = b.T
     return a.T, wide
 
 
+def earlier_adapters(weights: Iterable[str], record: Record) -> set[str]:
+    """Those of a file's weights that `Merging` has added since the step was made."""
+    return set(filter(_BESIDE.search, weights)) - {each.name for each in record.weights}
+
+
 class Merging:
     """Puts adapters into `proto`, which `graph` was loaded from.
 
-    `matrices` holds the float weights that absorb theirs. The other adapters become nodes.
+    A float matrix absorbs its adapter in `numbers`. The other adapters become nodes.
+
+    Args:
+        numbers: New numbers for weights of `proto`, by name.
+        earlier: The names of the matrices of adapters that have been put in before.
     """
 
     def __init__(
-        self,
-        proto: GraphProto,
-        graph: Graph,
-        weights: Mapping[str, Array],
-        alphas: Mapping[str, float],
+        self, proto: GraphProto, graph: Graph, numbers: dict[str, Array], earlier: Container[str]
     ) -> None:
-        self._proto, self._trained = proto, weights
-        self.matrices: dict[str, Array] = {}
+        self._proto, self._graph, self._numbers = proto, graph, numbers
+        self._earlier = {t.name: t for t in proto.initializer if t.name in earlier}
+        self._beside: dict[tuple[str, str], tuple[str, str, bool]] = {}
+        self.adds_nodes = False
         self._readers: dict[str, list[NodeProto | None]] = defaultdict(list)
         taken: list[str] = []
         for each in _graphs(proto):
@@ -78,18 +88,21 @@ class Merging:
                     self._readers[name].append(node)
         self._names = UniqueNames(taken)
 
-        layers = linear_layers(all_nodes(graph.outputs.values()))
+    def add(self, adapters: Mapping[str, tuple[Array, Array]]) -> dict[str, str]:
+        """Put in each module's A and scaled B. Returns the name of each module's matrix."""
+        layers = linear_layers(all_nodes(self._graph.outputs.values())) if adapters else {}
         sharing: dict[tuple[str, str], list[str]] = defaultdict(list)
         factors = {}
-        for module, alpha in alphas.items():
-            a, b = (weights[name] for name in factor_names(module))
-            factors[module] = _factors(layers.get(module), module, a, b * (alpha / len(a)))
+        for module, (a, b) in adapters.items():
+            factors[module] = _factors(layers.get(module), module, a, b)
             sharing[_label_of(layers[module].products[0])].append(module)
-        self._beside: dict[tuple[str, str], tuple[str, str, bool]] = {}
         for modules in sharing.values():
             downs, ups = zip(*map(factors.__getitem__, modules), strict=True)
             self._add(modules[0], layers[modules[0]].products, np.hstack(downs), np.vstack(ups))
+        if self._earlier:
+            raise MismatchError(f"it has the adapter {min(self._earlier)!r} of another training")
         self._insert_nodes()
+        return {module: str(layers[module].products[0].weight.name) for module in adapters}
 
     def _serves_only(self, name: str, labels: set[tuple[str, str]]) -> bool:
         return all(
@@ -108,16 +121,21 @@ class Merging:
         is_plain = all(p.factor == first.factor != 0 for p in products)
         if is_own and is_plain and first.weight.dtype.kind not in "iu":
             change = down @ up / first.factor
-            stored = self._trained.get(name, first.weight.node.attrs["storage"].array())
-            self.matrices[name] = stored.astype(up.dtype) + (
+            stored = self._numbers.get(name, first.weight.node.attrs["storage"].array())
+            self._numbers[name] = stored.astype(up.dtype) + (
                 change.T if first.is_transposed else change
             )
             return
-        names = [self._names.claim(f"{module}.lora_{end}") for end in ("down", "up")]
-        for each, matrix in zip(names, (down, up), strict=True):
-            self._proto.initializer.append(
-                numpy_helper.from_array(matrix.astype(first.y.dtype), each)
-            )
+        self.adds_nodes = True
+        names = []
+        for end, matrix in (("down", down), ("up", up)):
+            stem = f"{module}.lora_{end}"
+            earlier = next((name for name in self._earlier if name.startswith(stem)), None)
+            tensor = self._earlier.pop(earlier) if earlier else self._proto.initializer.add()
+            names.append(earlier or self._names.claim(stem))
+            tensor.CopyFrom(numpy_helper.from_array(matrix.astype(first.y.dtype), names[-1]))
+        if earlier:
+            return
         self._beside |= {_label_of(p): (names[0], names[1], p.transposes_x) for p in products}
 
     def _insert_nodes(self) -> None:

@@ -4,6 +4,9 @@ import hashlib
 import json
 from collections.abc import Container, Mapping
 
+import numpy as np
+
+from ...builder.dtypes import FLOAT32, FLOAT64, HALVES
 from ...builder.files.storage import Storage
 from ...builder.graph import Graph
 from ...builder.ir.tensor import Tensor
@@ -16,6 +19,17 @@ def _digest(text: str, weights: Mapping[str, Storage], without: Container[str]) 
         for chunk in storage.chunks() if name not in without and storage.has_raw_form else ():
             digest.update(chunk)
     return digest.hexdigest()[:32]
+
+
+def numbers_digest(storage: Storage) -> str:
+    """Of a weight's shape and numbers. Floats count as float32, so a cast copy has the same."""
+    is_cast = storage.dtype in (*HALVES, FLOAT64)
+    digest = hashlib.sha256(f"{FLOAT32 if is_cast else storage.dtype} {storage.shape}".encode())
+    for chunk in storage.chunks() if storage.has_raw_form else ():
+        with np.errstate(all="ignore"):
+            cast = np.frombuffer(chunk, storage.dtype).astype(FLOAT32).data if is_cast else chunk
+        digest.update(cast)
+    return digest.hexdigest()[:24]
 
 
 def _storages(weights: Mapping[str, Tensor]) -> dict[str, Storage]:

@@ -179,26 +179,3 @@ def select(
     by_glob = {name: weight for name, weight in selection.trained.items() if name not in named}
     _warn_of_tables(list(possible_tables(by_glob, nodes)))
     return selection
-
-
-def next_statistics(loss: Tensor, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """By weight, what training-mode BatchNormalization makes of its running statistics."""
-    latest: dict[str, Tensor] = {}
-    owners = {weight: name for name, weight in weights.items()}
-    for node, inputs in _operators(ancestors([loss])):
-        form = node.attrs["form"]
-        if form.op_type != "BatchNormalization" or node.op is not P.Fused:
-            continue
-        momentum = next((a.f for a in form.attribute_protos() if a.name == "momentum"), 0.9)
-        outputs = form.spread(node.outputs, form.outputs, None)
-        for old, output in zip(inputs[3:5], outputs[1:3], strict=False):
-            source = _source(old)
-            name = owners.get(source)
-            if name is None or output is None:
-                continue
-            new = output
-            if name in latest and source.node.op is P.Weight:
-                # A layer that is called twice reads the stored value twice. Both batches count.
-                new = new + (latest[name] - old) * momentum
-            latest[name], owners[output] = new, name
-    return latest
