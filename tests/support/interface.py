@@ -37,7 +37,13 @@ def promises():
             yield from _parameters(name, value)
         elif not issubclass(value, Exception):
             # Users get these from the library, and never make one.
-            is_made = value not in (og.Tensor, og.Size, og.DeviceArray, og.Report)
+            is_made = value not in (
+                og.Tensor,
+                og.Size,
+                og.DeviceArray,
+                og.Report,
+                og.train.SavedStep,
+            )
             for member, attribute in vars(value).items():
                 is_public = member[0] != "_" or (member == "__init__" and is_made)
                 if not is_public or f"{name}.{member}" in PRIVATE:
