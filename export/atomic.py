@@ -18,6 +18,7 @@ from .drafts import clear_abandoned, drafting
 
 # Writes a model to a file, given the name under which it is to find its external data.
 ModelWriter: TypeAlias = Callable[[BinaryIO, str], None]
+_CHUNK = 2**23
 
 
 def writable_path(path: str | os.PathLike[str]) -> Path:
@@ -127,7 +128,8 @@ class Transaction:
         if final in commit.old_data:
             interim = next(name for name in names if name not in commit.old_data)
             copy = self._draft(target, holds_weights=True)
-            shutil.copyfile(data, copy.name)
+            with data.open("rb") as original:
+                shutil.copyfileobj(original, copy, _CHUNK)
             rounds.insert(0, (_finished(copy, target), interim, self._model_draft(target, interim)))
         self.written.insert(1, path.with_name(final.name))
         return rounds

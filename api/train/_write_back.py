@@ -81,18 +81,24 @@ def _is_untrained(target: Target, record: Record, found: Mapping[str, Found]) ->
     return all(each.is_fresh for each in found.values()) and not has_adapters
 
 
-def _refuse_swapped_arguments(source: PathLike, path: Path, step: Step) -> None:
-    """A file that holds trained weights must not replace another that holds the first ones."""
-    is_the_model = False
-    if path.exists() and not path.samefile(source):
-        with suppress(Error, MismatchError):
-            target = _target(path, read(path).model)
-            is_the_model = _is_untrained(target, *_identified(target, step)[:2])
-    if is_the_model:
+def _refuse_losing_model(path: Path, step: Step, kept: Record | None, structure: str) -> None:
+    """Refuse to replace an untrained model, unless the one that is being read is the same.
+
+    Args:
+        kept: The record of the model that is being read, if that is untrained.
+        structure: The digest of its nodes.
+    """
+    is_lost = False
+    with suppress(Error, MismatchError):
+        target = _target(path, read(path).model)
+        record, found, _ = _identified(target, step)
+        is_same = record == kept and target.graph._structure == structure
+        is_lost = _is_untrained(target, record, found) and not is_same
+    if is_lost:
         raise ModelError(
-            f"cannot write {str(path)!r}: it is the model that was trained, while "
-            f"{os.fspath(source)!r} holds other weights already. write_model takes the model "
-            "first and the output second. To write in place, give the same path twice."
+            f"cannot write {str(path)!r}: it holds the model before training, which would be "
+            "lost. write_model takes the model first and the output second. To write in place, "
+            "give the same path twice."
         )
 
 
@@ -126,8 +132,10 @@ def _new_numbers(
     """By their names in `model`, which is given any nodes and notes that it needs."""
     target = _target(source, model)
     record, found, is_proven = _identified(target, step)
-    if not _is_untrained(target, record, found):
-        _refuse_swapped_arguments(source, path, step)
+    kept = record if _is_untrained(target, record, found) else None
+    # The step's own untrained file can give any other again.
+    if not (kept and is_proven) and path.exists() and not path.samefile(source):
+        _refuse_losing_model(path, step, kept, target.graph._structure)
     numbers = {n: weights[f.source.key] for n, f in found.items() if f.source.role == "trained"}
     numbers |= _first_numbers(found, step)
     numbers = {name: a.T if found[name].is_transposed else a for name, a in numbers.items()}

@@ -101,6 +101,21 @@ def test_another_model_is_refused(other, cause):
     assert not Path("tuned.onnx").exists()
 
 
+def test_a_folded_copy_of_a_tied_matrix_is_refused():
+    trainer = new_trainer(EVERYTHING[:1], export("m.onnx", v=K, ties=True))
+    model = onnx.load(export("other.onnx", 20, v=K))
+    model.graph.initializer[2].CopyFrom(numpy_helper.from_array(2 * K[None], "onnx::MatMul_22"))
+    onnx.save(model, "other.onnx")
+    with pytest.raises(og.Error, match="has others in 'onnx::MatMul_22'"):
+        trainer.write_model("other.onnx", "tuned.onnx")
+
+
+def test_another_export_does_not_replace_the_model():
+    trainer = new_trainer(EVERYTHING, export("m.onnx"))
+    with pytest.raises(og.Error, match="holds the model before training"):
+        trainer.write_model(export("other.onnx", 20), "m.onnx")
+
+
 def test_a_matrix_that_may_be_transposed_is_refused():
     trainer = new_trainer(EVERYTHING[:1], export("m.onnx", k=np.eye(4, dtype="f")))
     with pytest.raises(og.Error, match="or the transpose"):

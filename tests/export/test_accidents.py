@@ -219,7 +219,13 @@ def test_a_kill_never_leaves_an_old_file_beside_a_new_one():
         assert {path.read_bytes() for path in Path().glob("[bc]")} <= {Path("a").read_bytes()}
 
 
-@pytest.mark.parametrize("words", ["casadi m.onnx", "train-step m.onnx --loss mse -o step.onnx"])
+@pytest.mark.parametrize(
+    "words",
+    [
+        "casadi m.onnx",
+        pytest.param("train-step m.onnx --loss mse -o step.onnx", marks=pytest.mark.sweep),
+    ],
+)
 def test_a_command_writes_all_of_its_files_or_none(words, folder):
     def save(version):
         g = og.Graph()

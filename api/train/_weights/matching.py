@@ -151,7 +151,8 @@ class Target:
         paired = list(pairs.values())
         for source in (source for source in sources if source not in paired):
             if _changes(source):
-                raise MismatchError(f"it has no weight with the first numbers of {source.name!r}")
+                cause = "has merged or moved" if targets else "has no weight with"
+                raise MismatchError(f"it {cause} the first numbers of {source.name!r}")
             for target in (target for target in targets if target.name in pairs):
                 if _changes(own_source := pairs[target.name]) and target.uses > own_source.uses > 0:
                     raise MismatchError(f"its {target.name!r} may also stand for {source.name!r}")
@@ -177,6 +178,12 @@ class Target:
         _require_same_numbers(
             *([each for each in side if each.is_substantial] for side in (record.weights, targets))
         )
+        # A module that shares a weight may have a folded copy of it here, of another shape.
+        in_module = _grouped((t for t in targets if t.is_substantial), lambda each: each.modules)
+        for module, sources in _grouped(record.weights, lambda each: each.modules).items():
+            if any(map(_changes, sources)):
+                shared = [s._replace(role=s.role if _changes(s) else "unused") for s in sources]
+                _require_same_numbers(shared, in_module.get(module, []))
         at_place = _grouped(targets, _places)
         for place, sources in _grouped(record.weights, _places).items():
             _require_same_numbers(sources, at_place.get(place, []))
