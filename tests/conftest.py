@@ -4,6 +4,7 @@ from onnxgrad.runtime.providers import cuda_problem, webgpu_problem
 from support.arrays import reseed
 from support.running import IS_ON_STAND_IN
 from support.stand_in import COUNTS
+from support.thresholds import lower_thresholds
 from support.webgpu import REFERENCE_RUNS, forward_fault, limit_met_by
 
 PROBLEMS = {"cpu": lambda: None, "cuda": cuda_problem, "webgpu": webgpu_problem}
@@ -14,6 +15,11 @@ def pytest_addoption(parser):
         "--provider",
         choices=list(PROBLEMS),
         help="run only the numerical tests, on this provider, and fail where it does not work",
+    )
+    parser.addoption(
+        "--low-thresholds",
+        action="store_true",
+        help="export small tensors in the forms that are meant for large ones",
     )
 
 
@@ -74,6 +80,14 @@ def pytest_terminal_summary(terminalreporter):
     if COUNTS:
         counts = ", ".join(f"{count} {what}" for what, count in COUNTS.items())
         terminalreporter.write_line(f"Files on the stand-in for CUDA: {counts}")
+
+
+@pytest.fixture(autouse=True)
+def _thresholds(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if request.config.getoption("--low-thresholds"):
+            lower_thresholds(patch)
+        yield
 
 
 @pytest.fixture

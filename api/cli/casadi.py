@@ -127,12 +127,13 @@ def casadi(
     xs = select(wrt, "--wrt", graph.inputs) if wrt else floats(graph.inputs)
     f = _Function(dict(graph.inputs), xs, outputs)
     with progress("Differentiating"):
-        adjoint = _products(graph, f, "adj")
+        forward, adjoint = _products(graph, f, "fwd"), _products(graph, f, "adj")
         functions = {
             "jac": _jacobians(f),
-            "fwd": _products(graph, f, "fwd"),
+            "fwd": forward,
             "adj": adjoint,
             "fwd_adj": _products(graph, adjoint, "fwd"),
+            "adj_fwd": _products(graph, forward, "adj"),
         }
         files = {
             writable_path(model.with_name(f"{kind}_{model.name}")): assemble(

@@ -81,6 +81,9 @@ def language_inputs(graph: Graph, logits: Tensor, labels: Tensor) -> dict[Tensor
     if (positions := graph.inputs.get("position_ids")) is not None:
         # As in generation, padding takes no position.
         counted = ops.maximum(ops.cumsum(is_real, 1) - 1, 0)
+        if positions.has_rank and positions.ndim == 3:
+            # A position in time, height and width, which for text are all the same.
+            counted = ops.broadcast_to(counted, [positions.shape[0], *shape])
         supplied[positions] = ops.astype(counted, positions.dtype)
     if (places := graph.inputs.get("cache_position")) is not None:
         supplied[places] = ops.astype(ops.iota(shape[1]), places.dtype)

@@ -27,6 +27,7 @@ from ._lora.adapters import Adapter, Adapting, LoRA, factor_names, new_adapters,
 from ._lora.layers import linear_layers
 from ._names import NEXT, RATE, is_weight
 from ._objective import objective
+from ._obstacles import naming_unread_operators
 from ._optimizers import Adam, Optimizer
 from ._shortcuts import with_shortcuts
 from ._state import State, step_input
@@ -217,16 +218,17 @@ def save_step(
     listed = list(trainable) if isinstance(trainable, list | tuple) else [trainable]
     loras = [each for each in listed if isinstance(each, LoRA)]
 
-    with originating(Origin("Loss", "loss")):
-        value, supplied = objective(graph, loss, of, class_axis)
-        value, *shown = _substituted([value, *extra.values()], supplied)
-    weights = weights_by_name(graph, [value, *shown])
-    patterns: list[Any] = [each for each in listed if not isinstance(each, LoRA)]
-    trained, skipped, held = select(weights, value, patterns, frozen, may_be_empty=bool(loras))
-    (value, *shown), updated = with_statistics([value, *shown], weights)
-    statistics = {n: new for n, new in updated.items() if n not in trained and n not in held}
-    layers = linear_layers(all_nodes([value])) if loras else {}
-    adapters = new_adapters(loras, layers)
+    with naming_unread_operators(graph):
+        with originating(Origin("Loss", "loss")):
+            value, supplied = objective(graph, loss, of, class_axis)
+            value, *shown = _substituted([value, *extra.values()], supplied)
+        weights = weights_by_name(graph, [value, *shown])
+        patterns: list[Any] = [each for each in listed if not isinstance(each, LoRA)]
+        trained, skipped, held = select(weights, value, patterns, frozen, may_be_empty=bool(loras))
+        (value, *shown), updated = with_statistics([value, *shown], weights)
+        statistics = {n: new for n, new in updated.items() if n not in trained and n not in held}
+        layers = linear_layers(all_nodes([value])) if loras else {}
+        adapters = new_adapters(loras, layers)
 
     state, changing = State(graph), {*trained, *statistics}
     _check_names({*graph.inputs, *weights}, [name for name in changing if not is_weight(name)], {})

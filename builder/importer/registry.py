@@ -48,6 +48,10 @@ class NodeInfo(NamedTuple):
     source: Call
     namespace: Namespace
 
+    def decompose(self) -> None:
+        """Have export write the importer's result, since the kernel may not take this node."""
+        self.source.can_be_kept = False
+
     def as_it_is(self, *dtypes: DType, obstacle: str | None = None) -> Tensors:
         """The node in its ONNX form, by default with a derivative of zero.
 

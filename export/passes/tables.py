@@ -13,6 +13,7 @@ SIMPLIFICATIONS = Rules()
 TUNINGS = Rules()
 simplification = SIMPLIFICATIONS.register
 tuning = TUNINGS.register
+_LEAST_ELEMENTS = 512
 
 
 def spread(*tensors: Tensor) -> frozenset[int]:
@@ -26,7 +27,7 @@ def is_small(tensor: Tensor) -> bool:
     """Whether the cost of a node outweighs that of its elements."""
     if not tensor.has_rank:
         return True
-    return is_static(tensor.shape) and math.prod(map(int, tensor.shape)) < 512
+    return is_static(tensor.shape) and math.prod(map(int, tensor.shape)) < _LEAST_ELEMENTS
 
 
 def is_for_cpu() -> bool:

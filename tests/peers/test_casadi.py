@@ -46,6 +46,7 @@ def assert_same_derivatives(ca, ours, theirs):
         lambda f: f.forward(3),
         lambda f: f.reverse(2),
         lambda f: f.reverse(2).forward(3),
+        lambda f: f.forward(3).reverse(2),
         lagrangian_hessian,
     ):
         actual, expected = derive(ours), derive(theirs)
@@ -125,6 +126,29 @@ def test_integer_inputs_and_outputs(ca):
     assert gradient.full().ravel().tolist() == [0, 4, 0]
     assert hessian.full().tolist() == np.diag([0, 2, 0]).tolist()
     assert ca.Function("j", [x], [ca.jacobian(y, x)])([1, 2, 3]).full().tolist() == [[0, 4, 0]]
+
+
+@pytest.mark.parametrize("solver", ["collocation", "newton"])
+def test_a_hessian_through_an_implicit_solver(ca, solver):
+    w, x, p = np.random.default_rng(0).normal(size=(3, 3)), ca.MX.sym("x", 3), ca.MX.sym("p", 3)
+    g = og.Graph()
+    og.save({"y": og.tanh(g.weight("w", w) @ g.input("x", "float64", [3]))}, "f.onnx")
+
+    def hessian(rate):
+        if solver == "collocation":
+            end = ca.integrator("step", solver, {"x": x, "ode": rate}, 0, 0.1)(x0=p)["xf"]
+        else:
+            end = ca.rootfinder("root", solver, {"x": x, "p": p, "g": x - rate / 9 - p})(p, p)
+        return ca.Function("h", [p], [ca.hessian(ca.sumsqr(end), p)[0]])([0.1, 0.2, 0.3]).full()
+
+    expected = hessian(ca.tanh(w @ x))
+    np.testing.assert_allclose(hessian(builder(ca).create("f")(x)), expected, atol=1e-8)
+
+
+def test_a_linear_model(ca):
+    w, x, g = np.arange(6.0).reshape(2, 3), ca.MX.sym("x", 3), og.Graph()
+    og.save({"y": g.weight("w", w) @ g.input("x", "float64", [3])}, "f.onnx")
+    assert_same_derivatives(ca, builder(ca).create("f"), ca.Function("f", [x], [w @ x]))
 
 
 def test_the_example_swings_a_pendulum_up_as_casadi_alone_does(ca, monkeypatch):

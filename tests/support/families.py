@@ -5,7 +5,12 @@ import io
 
 from support.peers import perturbed
 
-VOCABULARY, WINDOW = 64, 4
+# The builder takes any layer that is as wide as the vocabulary for the head.
+VOCABULARY, WINDOW = 80, 4
+# The numbers of MXFP4 by their codes. Matrices hold those up to 3, and -4 once in each block, so
+# that 4-bit integers hold them exactly too.
+_LEVELS = [sign * level for sign in (1, -1) for level in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
+_BLOCK, _EXPONENT = 32, -4
 _SIZES = {
     "vocab_size": VOCABULARY,
     "hidden_size": 64,
@@ -40,7 +45,7 @@ _LINEAR = {
         "mrope_interleaved": True,
     },
 }
-_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 _CONVOLVING = {"layer_types": ["conv", "full_attention"]}
 # The class in transformers, and what its configuration has besides the sizes.
 FAMILIES = {
@@ -73,7 +78,31 @@ def tiny_model(family):
     torch.manual_seed(0)
     model = kind(kind.config_class(**options))
     model.set_attn_implementation("eager")
-    return perturbed(model, 0.05)
+    perturbed(model, 0.05)
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            # gpt-oss stores the matrices of its experts transposed.
+            rows = weight.mT if family == "gpt-oss" and weight.ndim == 3 else weight
+            if rows.ndim > 1 and rows.shape[-1] % _BLOCK == 0 and "visual" not in name:
+                codes = torch.randint(0, 6, rows.shape) + 8 * torch.randint(0, 2, rows.shape)
+                codes[..., ::_BLOCK] = 14
+                rows.copy_(torch.tensor(_LEVELS)[codes] * 2.0**_EXPONENT)
+    return model
+
+
+def _add_mxfp4_experts(model, path):
+    """The builder quantises gpt-oss only from the packed tensors that its checkpoints have."""
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    tensors = load_file(path)
+    for name, weight in model.named_parameters():
+        if weight.ndim == 3:
+            levels = weight.detach().mT.unflatten(-1, (-1, _BLOCK)) / 2.0**_EXPONENT
+            codes = (levels[..., None] == torch.tensor(_LEVELS)).byte().argmax(-1).byte()
+            tensors[f"{name}_blocks"] = (codes[..., ::2] + 16 * codes[..., 1::2]).contiguous()
+            tensors[f"{name}_scales"] = torch.full(codes.shape[:-1], 127 + _EXPONENT).byte()
+    save_file(tensors, path, {"format": "pt"})
 
 
 def build(model, folder, precision="fp32", provider="cpu", **options):
@@ -84,11 +113,19 @@ def build(model, folder, precision="fp32", provider="cpu", **options):
 
     source = str(folder / "source")
     model.save_pretrained(source)
+    if model.config.model_type == "gpt_oss" and precision == "int4":
+        _add_mxfp4_experts(model, f"{source}/model.safetensors")
     words = tokenizers.models.WordLevel({f"w{i}": i for i in range(VOCABULARY)}, "w0")
     tokenizer = tokenizers.Tokenizer(words)
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(source)
     arguments = None, source, str(folder / "built"), precision, provider, str(folder / "cache")
     typed = [f"{name}={value}" for name, value in {"hf_token": "false", **options}.items()]
     with contextlib.redirect_stdout(io.StringIO()):
-        builder.create_model(*arguments, **builder.parse_extra_options(*arguments, typed))
+        parsed = builder.parse_extra_options(*arguments, typed)
+        config = parsed["hf_details"]["hf_config"]
+        if config.model_type == "gemma3_text":
+            # The builder still reads these as transformers 4 stated them.
+            config.rope_local_base_freq = config.rope_parameters["sliding_attention"]["rope_theta"]
+            config.rope_parameters = config.rope_parameters["full_attention"]
+        builder.create_model(*arguments, **parsed)
     return folder / "built" / "model.onnx"

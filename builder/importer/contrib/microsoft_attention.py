@@ -1,25 +1,20 @@
 """ONNX Runtime's own attention operators, as its CPU kernels compute them."""
 
 from ... import ops
-from ...dtypes import INT64
 from ...ir import sizes
 from ...ir.sizes import Shape
 from ...ir.tensor import Tensor
-from ...ir.values import elements
 from ..operators.nn.attention import (
     after_past,
-    capped,
     distances,
     grouped_matmul,
     join_heads,
     restricted,
     rotary_embedding,
-    rotated,
     scaled_queries,
     split_heads,
 )
 from ..operators.nn.fitting import fitted, fitted_to
-from ..operators.nn.streaming import written
 from ..registry import NodeInfo, Unsupported, importer
 from .microsoft import MICROSOFT
 
@@ -181,92 +176,3 @@ def _rotary_embedding(
         )
     options = {"num_heads": num_heads, "rotary_embedding_dim": rotary_embedding_dim}
     return rotary_embedding(x, cos, sin, positions, interleaved=interleaved, **options)
-
-
-def _cached(past: Tensor | None, new: Tensor, starts: Tensor, total: Tensor) -> Tensor:
-    """Each sample's past up to its start, then `new`, then zeros."""
-    batch, heads, _, features = new.shape
-    held = 0 if past is None else past.shape[2]
-    capacity = sizes.maximum(elements(total)[0], held)
-    cache = ops.zeros([batch, heads, capacity, features], new.dtype)
-    if past is not None:
-        past = ops.reshape(ops.widened(past), [batch, heads, held, features])
-        is_past = ops.iota(capacity, 2, 4) < starts
-        cache = ops.where(is_past, ops.embed_axes(past, {2: (0, capacity, 1)}), 0)
-    return written(cache, new, starts, 2, wraps=False)
-
-
-@importer("GroupQueryAttention", domain=MICROSOFT)
-def _group_query_attention(
-    query: Tensor,
-    key: Tensor | None,
-    value: Tensor | None,
-    past_key: Tensor | None,
-    past_value: Tensor | None,
-    last_positions: Tensor,
-    total: Tensor,
-    cos: Tensor | None = None,
-    sin: Tensor | None = None,
-    positions: Tensor | None = None,
-    attention_bias: Tensor | None = None,
-    sinks: Tensor | None = None,
-    *others: Tensor | None,
-    num_heads: int,
-    kv_num_heads: int,
-    scale: float | None = None,
-    softcap: float = 0.0,
-    causal: int = 1,
-    local_window_size: int = -1,
-    do_rotary: int = 0,
-    rotary_interleaved: int = 0,
-    smooth_softmax: int = -1,
-    qk_output: int = 0,
-    sliding_window_cache: int = 0,
-    k_quant_type: str = "NONE",
-    v_quant_type: str = "NONE",
-    qk_norm_epsilon: float = 1e-6,
-) -> list[Tensor]:
-    if others or sliding_window_cache or {k_quant_type, v_quant_type} != {"NONE"}:
-        raise Unsupported(
-            "there is no rule for it with a quantised or sliding cache, built-in normalisation or "
-            "query_seqlens. Export the model without them."
-        )
-    if key is None or value is None:
-        packed = split_heads(query, num_heads + 2 * kv_num_heads)
-        q, k, v = ops.split_lengths(packed, [num_heads, kv_num_heads, kv_num_heads], 1)
-    else:
-        q = split_heads(query, num_heads)
-        k, v = (split_heads(each, kv_num_heads) for each in (key, value))
-    batch, _, tokens, features = q.shape
-    k, v = (ops.reshape(each, [batch, kv_num_heads, tokens, features]) for each in (k, v))
-    total = ops.reshape(ops.astype(total, INT64), [])
-    counts = ops.reshape(ops.astype(last_positions, INT64), [batch, 1, 1, 1]) + 1
-    # A first prompt is padded on the right, and has no past.
-    starts = ops.where(total == tokens, 0, counts - tokens)
-    if do_rotary and cos is not None and sin is not None:
-        steps = ops.iota(tokens, 1, 2)
-        if positions is None:
-            positions = ops.reshape(starts, [batch, 1]) + steps
-        else:
-            # Of a first prompt's positions only the first is read.
-            positions = ops.where(total == tokens, positions[:1, :1] + steps, positions)
-        cos, sin = ops.take(cos, positions, 0), ops.take(sin, positions, 0)
-        q, k = (rotated(t, cos, sin, rotary_interleaved, 2 * cos.shape[2]) for t in (q, k))
-    k, v = _cached(past_key, k, starts, total), _cached(past_value, v, starts, total)
-
-    scores = capped(grouped_matmul(scaled_queries(q, scale), k.mT), softcap)
-    keys, behind = scores.shape[3], distances(scores.shape, starts)
-    if attention_bias is not None:
-        padded = ops.embed_axes(attention_bias, {3: (0, keys, 1)})
-        scores = scores + fitted(padded, scores)
-    allowed = ops.iota(keys, 3, 4) < counts
-    allowed = allowed & (behind >= 0) if causal else allowed
-    allowed = allowed & (behind < local_window_size) if local_window_size >= 0 else allowed
-    sees = ops.any(allowed, -1, keepdims=True)
-    scores = scores + restricted(None, allowed | ~sees, q.dtype)
-    if sinks is not None or smooth_softmax == 1:
-        # A sink is one more score, whose value is zero.
-        sink = ops.constant(0, q.dtype) if sinks is None else ops.widened(sinks)[:, None, None]
-        scores = ops.concatenate([scores, ops.broadcast_to(sink, [*scores.shape[:3], 1])], 3)
-    y = ops.where(sees, grouped_matmul(ops.narrow(ops.softmax(scores), 3, 0, keys), v), 0)
-    return [ops.astype(each, query.dtype) for each in (join_heads(y), k, v)]

@@ -12,6 +12,7 @@ from onnx import TensorProto, helper
 from ... import ops
 from ... import primitives as P
 from ...dtypes import FLOAT32, is_float
+from ...ir.sizes import Dim
 from ...ir.tensor import Tensor
 from ..operators.nn.quantization import MICROSOFT, padded, with_bias, with_twin
 from ..registry import NodeInfo, Unsupported, importer
@@ -37,7 +38,7 @@ def _with_features(a: Tensor, count: int) -> Tensor:
     return ops.assume_shape(ops.widened(a), (*a.shape[:-1], count))
 
 
-def _unpacked(packed: Tensor, rows: int, bits: int) -> Tensor:
+def digits_of(packed: Tensor, rows: Dim, bits: int) -> Tensor:
     """The digits of each row of bytes, the lowest first. The file keeps the bytes."""
     places = [2.0**-shift for shift in range(0, 8, bits)]
     shifted = ops.floor(ops.reshape(ops.astype(packed, FLOAT32), [rows, -1, 1]) * places)
@@ -72,11 +73,11 @@ def _matmul_n_bits(
     def by_block(values: Tensor) -> Tensor:
         return ops.take(ops.reshape(ops.astype(values, FLOAT32), [N, -1]), blocks, 1)
 
-    digits = ops.narrow(_unpacked(packed, N, bits), 1, 0, K)
+    digits = ops.narrow(digits_of(packed, N, bits), 1, 0, K)
     if zeros is None:
         digits = digits - 2 ** (bits - 1)
     else:
-        digits = digits - by_block(zeros if is_float(zeros.dtype) else _unpacked(zeros, N, bits))
+        digits = digits - by_block(zeros if is_float(zeros.dtype) else digits_of(zeros, N, bits))
     matrix = digits * by_block(scales)
     width = -(-K // block_size) * block_size
     fills_bytes = width // block_size * bits % 8 == 0

@@ -216,11 +216,23 @@ def _slice_end(stop: Dim, step: Dim, length: Dim) -> Dim | None:
     return elements(ops.where(is_open, -1 - length, end))[0]
 
 
+def _filled(values: Tensor, count: int, default: int) -> Tensor:
+    """A vector whose length is dynamic, with entries that leave the other axes as they are."""
+    if _has_static_length(values):
+        return values
+    defaults = ops.constant([default] * count, INT64)
+    return ops.narrow(ops.concatenate([ops.astype(values, INT64), defaults]), 0, 0, count)
+
+
 @importer("Slice", keep=False)
 def _slice(
     x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | None = None, steps: Tensor | None = None
 ) -> Tensor:
     rank, to_end = x.ndim, 2**63 - 1
+    if axes is None or _has_static_length(axes):
+        count = int(min(rank, sizes.bounds((starts if axes is None else axes).size)[1]))
+        starts, ends = _filled(starts, count, 0), _filled(ends, count, to_end)
+        steps = None if steps is None else _filled(steps, count, 1)
     first, last = by_axis(starts, axes, [0] * rank), by_axis(ends, axes, [to_end] * rank)
     strides = (1,) * rank if steps is None else by_axis(steps, axes, [1] * rank)
     windows = {}

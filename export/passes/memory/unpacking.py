@@ -3,9 +3,11 @@
 ONNX Runtime would otherwise unpack them all as it loads the file, and keep them.
 """
 
+from operator import is_not
+
 from ....builder import primitives as P
-from ....builder.dtypes import is_float
-from ....builder.ir.node import reapply
+from ....builder.dtypes import DType, is_float, is_integer
+from ....builder.ir.node import Node, reapply
 from ....builder.ir.tensor import Tensor
 from ....builder.ir.walk import ancestors
 from ..rewriter import Rules
@@ -21,6 +23,19 @@ def _is_packed(weight: Tensor) -> bool:
     return not is_float(weight.dtype) and weight.node.attrs["storage"].nbytes >= _LEAST_BYTES
 
 
+def _to_delay(node: Node) -> list[int]:
+    """The positions of the operands that keep the runtime from computing the node as it loads."""
+    if node.op is P.Onnx and node.attrs["form"].op_type == "DequantizeLinear":
+        # Its scale alone. The optimizer needs a constant zero point, and no kernel reshapes int4.
+        return [1]
+    stored = (i for i, x in enumerate(node.inputs) if x.node.op is P.Weight and x.value is None)
+    return [i for i in stored if node.inputs[i].ndim and _can_be_reshaped(node.inputs[i].dtype)]
+
+
+def _can_be_reshaped(dtype: DType) -> bool:
+    return is_float(dtype) or is_integer(dtype)
+
+
 def _unpacked_after(matrix: Tensor, other: Tensor) -> Tensor:
     if matrix.is_fed or not other.is_fed or not other.has_rank or not matrix.node.inputs:
         return matrix
@@ -29,11 +44,13 @@ def _unpacked_after(matrix: Tensor, other: Tensor) -> Tensor:
     if not any(map(_is_packed, weights)):
         return matrix
     until = signal([other])
-    env = {w: delayed(w, until) for w in weights if w.ndim and w.value is None}
+    env: dict[Tensor, Tensor] = {}
     for node in nodes:
-        if not env.keys().isdisjoint(node.inputs):
-            results = reapply(node, [env.get(operand, operand) for operand in node.inputs])
-            env.update(zip(node.outputs, results, strict=True))
+        operands = [env.get(operand, operand) for operand in node.inputs]
+        for position in _to_delay(node):
+            operands[position] = delayed(operands[position], until)
+        if any(map(is_not, operands, node.inputs)):
+            env.update(zip(node.outputs, reapply(node, operands), strict=True))
     return env.get(matrix, matrix)
 
 

@@ -113,5 +113,7 @@ def test_many(key):
 def test_every_importer_is_drawn():
     # These take graphs, sequences or nothing, or have no kernel. They have tests of their own.
     others = {"If", "Loop", "Scan", "Gradient", "Constant", "Expm1", "Log1p", "SwiGLU"}
+    # Its kernel rounds the hidden state at each step, and its derivative does not.
+    others.add("DynamicQuantizeLSTM")
     missing = {name for _, name in IMPORTERS.keys() - MAKERS.keys() if "-" not in name}
     assert {name for name in missing if "Sequence" not in name and "Optional" not in name} == others

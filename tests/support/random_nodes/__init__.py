@@ -1,3 +1,3 @@
 """Nodes of every operator, with random attributes, optional inputs and opsets."""
 
-from support.random_nodes import classical, fusions, images, layers, quantised, tensors  # noqa: F401
+from support.random_nodes import classical, fusions, hybrids, images, layers, quantised, tensors  # noqa: F401

@@ -159,3 +159,32 @@ def _matmul_bnb4(d):
     packed, scales = d.integers(0, 255, -(-n * k // 2), dtype="uint8"), normal(-(-n * k // size))
     attrs = {"K": k, "N": n, "block_size": size, "quant_type": d.flag(), "transB": transposed}
     return [normal(*d.shape(1, 2), k if transposed else n), packed, scales], attrs
+
+
+@makes("QAttention", MICROSOFT)
+def _attention(d):
+    batch, heads, tokens, width, past = d.sizes(5, 1, 3)
+    past, columns = past * d.flag(), 3 * heads * width
+    x = _operand(d, "x", "uint8", [batch, tokens, 5])
+    w = _operand(d, "w", _dtype(d), [5, columns], d.pick((), [columns]))
+    inputs = {"x": x["x"], "w": w["w"], "bias": normal(columns)}
+    inputs.update(x_scale=x["x_scale"], w_scale=w["w_scale"] / 2)
+    ends = d.integers(1, past + tokens, batch, dtype="int32")
+    inputs["mask"] = d.pick(None, ends, np.int32(np.arange(past + tokens) < ends[:, None]))
+    inputs.update(x_zero=x["x_zero"], w_zero=w["w_zero"])
+    inputs["past"] = normal(2, batch, heads, past, width) if past else None
+    attrs = {"num_heads": heads, "unidirectional": d.flag(), "scale": d.number(0.1, 1)}
+    return inputs, {**attrs, "outputs": 2 if past else d.pick(1, 2)}
+
+
+@makes("QEmbedLayerNormalization", MICROSOFT)
+def _embedding(d):
+    (batch, tokens), has_segments, dtype = d.sizes(2), d.flag(), _dtype(d)
+    ids = [d.integers(0, high, batch, tokens, dtype="int32") for high in (4, 1, 1)]
+    parts = [list(_operand(d, "", dtype, n).values()) for n in ([5, 4], [6, 4], [2, 4], [4], [4])]
+    if not has_segments:
+        ids[1], parts[2] = None, [None] * 3
+    tables, scales, zeros = zip(*parts, strict=True)
+    d.listings = "x2", "x3", "x4", "x5", "x6"
+    inputs = [*ids[:2], *tables, d.maybe(ids[2]), *scales, *zeros]
+    return inputs, {"epsilon": d.number(0.01, 1), "outputs": 2}

@@ -28,11 +28,13 @@ def join_heads(x: Tensor) -> Tensor:
     return ops.reshape(ops.swapaxes(x, 1, 2), [batch, tokens, heads * features])
 
 
+def shaped_past(past: Tensor, new: Tensor) -> Tensor:
+    """The cache, widened, with the sizes of the new tokens on all its other axes."""
+    return ops.reshape(ops.widened(past), [*new.shape[:2], past.shape[2], new.shape[3]])
+
+
 def after_past(past: Tensor | None, new: Tensor) -> Tensor:
-    if past is None:
-        return new
-    past = ops.reshape(ops.widened(past), [*new.shape[:2], past.shape[2], new.shape[3]])
-    return ops.concatenate([past, new], 2)
+    return new if past is None else ops.concatenate([shaped_past(past, new), new], 2)
 
 
 def grouped_matmul(a: Tensor, b: Tensor) -> Tensor:

@@ -5,6 +5,8 @@ an integer tensor counts in the integer's steps. Wherever an activation is round
 Rounding, which refuses a derivative unless the straight-through estimator was asked for.
 """
 
+from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import ml_dtypes
@@ -22,12 +24,23 @@ MICROSOFT = "com.microsoft"
 _UINT8 = np.dtype(np.uint8)
 
 
-def _rounded(x: Tensor, *causes: Tensor) -> Tensor:
+def rounded(x: Tensor, *causes: Tensor) -> Tensor:
     return P.Surrogate(x, P.Rounding(x, *causes, allowed=P.is_straight_through()))
 
 
+def _twinned(value: Tensor, twin: Tensor) -> Tensor:
+    return P.Surrogate(ops.assume_shape(value, twin.dims), twin)
+
+
 def with_twin(node: NodeInfo, dtype: DType, twin: Tensor) -> Tensor:
-    return P.Surrogate(ops.assume_shape(node.as_it_is(dtype)[0], twin.dims), twin)
+    return _twinned(node.as_it_is(dtype)[0], twin)
+
+
+def with_twins(node: NodeInfo, twins: Sequence[Tensor]) -> list[Tensor | None]:
+    """Likewise for several outputs, each of which has the dtype of its twin."""
+    wanted = list(compress(twins, node.outputs))
+    values = iter(map(_twinned, node.as_it_is(*(twin.dtype for twin in wanted)), wanted))
+    return [next(values) if is_present else None for is_present in node.outputs]
 
 
 def _numbers(q: Tensor) -> Tensor:
@@ -59,7 +72,9 @@ def _centred(q: Tensor, zero: Tensor | None, axis: int = 1, block_size: int = 0)
     return _numbers(q) if zero is None else _numbers(q) - _spread(zero, q, axis, block_size)
 
 
-def _real(q: Tensor, scale: Tensor, zero: Tensor | None, axis: int = 1, block: int = 0) -> Tensor:
+def dequantised(
+    q: Tensor, scale: Tensor, zero: Tensor | None, axis: int = 1, block: int = 0
+) -> Tensor:
     return _centred(q, zero, axis, block) * _spread(scale, q, axis, block)
 
 
@@ -81,7 +96,7 @@ def _quantised(
     level = ops.round(steps) if is_whole else steps
     level = level if zero is None else level + _spread(zero, real, axis, block_size)
     inside = (level >= float(limits.min)) & (level <= float(limits.max))
-    return with_twin(node, dtype, _rounded(ops.where(inside, steps, 0)))
+    return with_twin(node, dtype, rounded(ops.where(inside, steps, 0)))
 
 
 @importer("DequantizeLinear", keep=False)
@@ -101,7 +116,7 @@ def _dequantize(
         # ONNX Runtime quantises again after a Transpose, and without a zero point it takes uint8.
         inputs = [q, scale, ops.constant(np.zeros([1] * scale.ndim, q.dtype))]
         node = node._replace(source=node.source.changed(inputs=inputs))
-    return with_twin(node, dtype, _real(q, scale, zero, axis, block_size))
+    return with_twin(node, dtype, dequantised(q, scale, zero, axis, block_size))
 
 
 @importer("QuantizeLinear", keep=False)
@@ -125,8 +140,8 @@ def _quantize(
 def _dynamically_quantised(x: Tensor) -> list[Tensor]:
     """The range covers all of x, and counts as constant under the straight-through estimator."""
     q, scale, zero = ops.constant_op("DynamicQuantizeLinear", x, outputs=3)
-    q = P.Surrogate(ops.assume_shape(q, x.dims), _rounded(x / scale))
-    return [q, _rounded(scale, x), _rounded(zero, x)]
+    q = P.Surrogate(ops.assume_shape(q, x.dims), rounded(x / scale))
+    return [q, rounded(scale, x), rounded(zero, x)]
 
 
 importer("DynamicQuantizeLinear", keep=False)(_dynamically_quantised)
@@ -146,7 +161,7 @@ def _matmul_integer(
     node: NodeInfo,
 ) -> Tensor:
     twin = _centred(a, a_zero, _matrix_axis(a, -2)) @ _centred(b, b_zero, -1)
-    return with_twin(node, INT32, _rounded(twin))
+    return with_twin(node, INT32, rounded(twin))
 
 
 @importer("ConvInteger", keep=False)
@@ -160,13 +175,15 @@ def _conv_integer(
     **attrs: Any,
 ) -> Tensor:
     twin = inner_op("Conv", _centred(x, x_zero), _centred(w, w_zero, 0), **attrs)
-    return with_twin(node, INT32, _rounded(twin))
+    return with_twin(node, INT32, rounded(twin))
 
 
 @importer("QLinearMatMul", keep=False)
 def _linear_matmul(*inputs: Any, node: NodeInfo) -> Tensor:
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = inputs
-    real = _real(a, a_scale, a_zero, _matrix_axis(a, -2)) @ _real(b, b_scale, b_zero, -1)
+    real = dequantised(a, a_scale, a_zero, _matrix_axis(a, -2)) @ dequantised(
+        b, b_scale, b_zero, -1
+    )
     return _quantised(node, real, scale, zero, a.dtype, -1)
 
 
@@ -188,8 +205,8 @@ def _linear_conv(*inputs: Any, node: NodeInfo, channels_last: int = 0, **attrs: 
     x, x_scale, x_zero, w, w_scale, w_zero, scale, zero, bias = padded(inputs, 9)
     if bias is not None:
         bias = _numbers(bias) * _spread(x_scale, bias, 0) * _spread(w_scale, bias, 0)
-    image = _channels_first(_real(x, x_scale, x_zero), channels_last)
-    real = inner_op("Conv", image, _real(w, w_scale, w_zero, 0), bias, **attrs)
+    image = _channels_first(dequantised(x, x_scale, x_zero), channels_last)
+    real = inner_op("Conv", image, dequantised(w, w_scale, w_zero, 0), bias, **attrs)
     return _quantised(node, _channels_back(real, channels_last), scale, zero, x.dtype)
 
 
@@ -197,7 +214,7 @@ def _linear_conv(*inputs: Any, node: NodeInfo, channels_last: int = 0, **attrs: 
 def _linear_binary(*inputs: Any, node: NodeInfo) -> Tensor:
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = padded(inputs, 8)
     combine = ops.add if node.op_type == "QLinearAdd" else ops.multiply
-    real = combine(_real(a, a_scale, a_zero), _real(b, b_scale, b_zero))
+    real = combine(dequantised(a, a_scale, a_zero), dequantised(b, b_scale, b_zero))
     return _quantised(node, real, scale, zero, a.dtype)
 
 
@@ -205,7 +222,7 @@ def _linear_binary(*inputs: Any, node: NodeInfo) -> Tensor:
 @importer("QLinearAveragePool", "QLinearGlobalAveragePool", domain=MICROSOFT, keep=False)
 def _linear_unary(*inputs: Any, node: NodeInfo, channels_last: int = 0, **attrs: Any) -> Tensor:
     x, x_scale, x_zero, scale, zero = padded(inputs, 5)
-    real = _channels_first(_real(x, x_scale, x_zero), channels_last)
+    real = _channels_first(dequantised(x, x_scale, x_zero), channels_last)
     if attrs.get("ceil_mode") and attrs.get("count_include_pad"):
         # Unlike that of AveragePool, this kernel also counts what hangs over the margins.
         real = window_means(real, **attrs)
@@ -218,7 +235,7 @@ def _linear_unary(*inputs: Any, node: NodeInfo, channels_last: int = 0, **attrs:
 def _linear_softmax(*inputs: Any, opset: int, axis: int = -1, node: NodeInfo) -> Tensor:
     x, x_scale, x_zero, scale, zero = padded(inputs, 5)
     real = inner_op(
-        "Softmax" if opset >= 13 else "Softmax-11", _real(x, x_scale, x_zero), axis=axis
+        "Softmax" if opset >= 13 else "Softmax-11", dequantised(x, x_scale, x_zero), axis=axis
     )
     # The kernel divides 1 into a whole number of steps.
     real = real * ops.stop_gradient(ops.reshape(scale * ops.floor(1 / scale), []))
@@ -227,13 +244,13 @@ def _linear_softmax(*inputs: Any, opset: int, axis: int = -1, node: NodeInfo) ->
 
 @importer("QLinearConcat", domain=MICROSOFT, keep=False)
 def _linear_concat(scale: Tensor, zero: Tensor, *inputs: Any, axis: int, node: NodeInfo) -> Tensor:
-    parts = [_real(*inputs[start : start + 3]) for start in range(0, len(inputs), 3)]
+    parts = [dequantised(*inputs[start : start + 3]) for start in range(0, len(inputs), 3)]
     return _quantised(node, ops.concatenate(parts, axis), scale, zero, zero.dtype)
 
 
 @importer("QLinearWhere", domain=MICROSOFT, keep=False)
 def _linear_where(condition: Tensor, *inputs: Any, node: NodeInfo) -> Tensor:
-    real = ops.where(condition, _real(*inputs[:3]), _real(*inputs[3:6]))
+    real = ops.where(condition, dequantised(*inputs[:3]), dequantised(*inputs[3:6]))
     return _quantised(node, real, inputs[6], inputs[7], inputs[0].dtype)
 
 
@@ -243,7 +260,7 @@ def _gemm(
 ) -> Tensor:
     a, a_scale, a_zero, b, b_scale, b_zero, bias, scale, zero = padded(inputs, 9)
     total = _centred(a.T if transA else a, a_zero) @ _centred(b.T if transB else b, b_zero)
-    total = _rounded(total if bias is None else total + _numbers(bias))
+    total = rounded(total if bias is None else total + _numbers(bias))
     real = total * (alpha * _spread(a_scale, total, 0) * _spread(b_scale, total, 1))
     if scale is None:
         return with_twin(node, FLOAT32, real)
@@ -268,15 +285,15 @@ def _bias_as_added(
 @importer("MatMulIntegerToFloat", domain=MICROSOFT, keep=False)
 def _matmul_to_float(*inputs: Any, node: NodeInfo) -> Tensor:
     a, b, a_scale, b_scale, a_zero, b_zero, bias = padded(inputs, 7)
-    left = _real(_rounded(a), a_scale, a_zero, _matrix_axis(a, -2))
+    left = dequantised(rounded(a), a_scale, a_zero, _matrix_axis(a, -2))
     bias = _bias_as_added(bias, b, b_scale, a_scale)
-    return with_bias(node, a_scale.dtype, left @ _real(_rounded(b), b_scale, b_zero, -1), bias)
+    return with_bias(node, a_scale.dtype, left @ dequantised(rounded(b), b_scale, b_zero, -1), bias)
 
 
 @importer("DynamicQuantizeMatMul", domain=MICROSOFT, keep=False)
 def _dynamic_matmul(*inputs: Any, node: NodeInfo) -> Tensor:
     a, b, b_scale, b_zero, bias = padded(inputs, 5)
     q, scale, zero = ops.constant_op("DynamicQuantizeLinear", a, outputs=3)
-    left = P.Surrogate(ops.assume_shape(_real(q, scale, zero), a.dims), _rounded(a))
+    left = P.Surrogate(ops.assume_shape(dequantised(q, scale, zero), a.dims), rounded(a))
     bias = _bias_as_added(bias, b, b_scale)
-    return with_bias(node, a.dtype, left @ _real(b, b_scale, b_zero, -1), bias)
+    return with_bias(node, a.dtype, left @ dequantised(b, b_scale, b_zero, -1), bias)
