@@ -13,16 +13,18 @@ from typing import Any
 import numpy as np
 
 from ...builder.errors import Error
+from ...builder.ir.tensor import Tensor
 from ...builder.limits import MAX_ORDER
 from ...gradgen.derivatives import Many, float_tensors, jvp
-from ..providers import choose_provider
+from ..providers import Provider, choose_provider
 from . import made_up_feeds
 from .differences import flat
 from .made_up_feeds import Feeds
 from .orders import Orders
 from .point import Point
-from .progress import showing_progress
+from .progress import Progress, showing_progress
 from .report import CheckError, Report, Row
+from .terms import small_terms
 
 
 def _points(orders: Orders, feeds: Mapping[str, Any] | None) -> list[Point]:
@@ -49,7 +51,7 @@ def _rows(orders: Orders, points: Sequence[Point], order: int) -> list[Row]:
     program = orders.own(order)
     for point in points:
         orders.progress.show("own dtypes", is_run=True)
-        point.run_own(order, program)
+        point.begin_order(order, program)
     # Its copy of the weights goes before the twin's comes.
     del program
     return [point.check_order(order) for point in points]
@@ -76,15 +78,35 @@ def _climb(orders: Orders, points: list[Point], last: int) -> tuple[list[Row], l
         rows += found
         if any(row.problem for row in found):
             break
-    is_refuted = any(row.verdict == "wrong" and row.error is not None for row in rows)
-    if is_refuted and orders.twin.overrides_derivatives:
-        notes.append(
-            "Finite differences see through og.stop_gradient and custom gradients, so one that "
-            "changes the derivative on purpose fails a check."
-        )
     if orders.draws:
         notes.append("Random numbers were drawn once and held fixed.")
     return rows, notes
+
+
+def _fault_in_terms(
+    ys: list[Tensor],
+    xs: list[Tensor],
+    feeds: Feeds,
+    last: int,
+    provider: Provider,
+    progress: Progress,
+) -> list[Row]:
+    """The row that refutes the derivative of a small term, if one does."""
+    progress.stage = "small terms"
+    terms = small_terms(ys, xs, feeds, provider)
+    if not terms:
+        return []
+    orders = Orders(terms, xs, provider, progress)
+    orders.y_names = [
+        f"a small term of y, {t.name or f'the result of a {t.node.origin.op}'}," for t in terms
+    ]
+    point = Point(orders, orders.forward(), feeds, 0)
+    row = point.check_value(with_rounding=False)
+    while not row.problem and row.order < last:
+        point.begin_order(row.order + 1, None)
+        row = point.check_order(row.order + 1)
+    # A term may be singular where y does not use it, so only a measured error counts.
+    return [row] if row.verdict == "wrong" and row.error is not None else []
 
 
 def check(
@@ -127,7 +149,18 @@ def check(
     chosen = choose_provider(provider)
     with showing_progress() as progress, np.errstate(all="ignore"):
         orders = Orders(ys, xs, chosen, progress)
-        rows, notes = _climb(orders, _points(orders, feeds), order)
+        points = _points(orders, feeds)
+        rows, notes = _climb(orders, points, order)
+        first, overrides = points[0].feeds, orders.twin.overrides_derivatives
+        # Their copies of the weights go before those for the terms come.
+        del orders, points
+        if rows[-1].order and all(row.verdict != "wrong" for row in rows):
+            rows += _fault_in_terms(ys, xs, first, rows[-1].order, chosen, progress)
+    if overrides and any(row.verdict == "wrong" and row.error is not None for row in rows):
+        notes.append(
+            "Finite differences see through og.stop_gradient and custom gradients, so one that "
+            "changes the derivative on purpose fails a check."
+        )
     report = Report(chosen, tuple(rows), tuple(notes))
     if not report.passed:
         raise CheckError(report)

@@ -23,15 +23,18 @@ class _Ladder(NamedTuple):
     steps: tuple[float, ...]
     # Short enough that second differences show rounding alone.
     noise_step: float
+    # Shares of an element's size. Within the first it is confirmed, and past the second it may be
+    # refuted. Unless it is, it also counts as confirmed within the third.
     agreement: float
     least_fault: float
+    nearness: float
 
 
-_SHARP = _Ladder((1e-6, 1e-7, 1e-5, 1e-8, 1e-4, 1e-9, 1e-3, 1e-10, 1e-2), 1.3e-12, 1e-5, 1e-4)
+_SHARP = _Ladder((1e-6, 1e-7, 1e-5, 1e-8, 1e-4, 1e-9, 1e-3, 1e-10, 1e-2), 1.3e-12, 1e-6, 3e-6, 1e-5)
 # Among millions of Relus, one lies within almost any longer step.
 _SHORT_FIRST = _SHARP._replace(steps=(1e-8, 1e-7, 1e-9, 1e-6, 1e-5, 1e-4, 1e-3, 1e-10, 1e-2))
 # For a graph in which some operator has to run in float32.
-_BLUNT = _Ladder((3e-3, 1e-3, 1e-2, 3e-4, 1e-4, 3e-2, 3e-5), 1.3e-5, 2e-4, 2e-3)
+_BLUNT = _Ladder((3e-3, 1e-3, 1e-2, 3e-4, 1e-4, 3e-2, 3e-5), 1.3e-5, 2e-4, 2e-3, 2e-4)
 _NOISE_MARGIN = 4
 # Measuring the noise costs seven runs, so these many steps are tried without.
 _STEPS_BEFORE_NOISE = 2
@@ -53,10 +56,18 @@ class Function(NamedTuple):
     # How much each value should round, to judge by the operations that make it. It is slow.
     predicted_noise: Callable[[], Array]
     has_many_kinks: bool
+    # How many times less it changes than along a direction that moves all of x.
+    weakness: float = 1
 
     @property
     def ladder(self) -> _Ladder:
-        return _BLUNT if self.epsilon > 1e-10 else _SHORT_FIRST if self.has_many_kinks else _SHARP
+        ladder = _BLUNT if self.epsilon > 1e-10 else _SHORT_FIRST if self.has_many_kinks else _SHARP
+        if self.weakness <= 10:
+            return ladder
+        best = min(ladder.steps[0] * self.weakness, max(ladder.steps))
+        steps = sorted(ladder.steps, key=lambda step: abs(math.log(step / best)))
+        noise_step = ladder.noise_step * min(best / ladder.steps[0], 1e4)
+        return ladder._replace(steps=tuple(steps), noise_step=noise_step)
 
 
 class Mismatch(NamedTuple):
@@ -166,10 +177,10 @@ def _rung(function: Function, step: float, pending: Array | slice) -> _Rung:
 def has_slopes(function: Function) -> bool:
     """Whether every finite value has one finite slope, the same to both sides."""
     finite = np.flatnonzero(np.isfinite(function.centre))
-    step = 1e-2 if function.ladder is _BLUNT else 1e-5
+    step = 1e-2 if function.epsilon > 1e-10 else 1e-5
     long, short = _rung(function, step, finite), _rung(function, step / 10, finite)
     noise = function.epsilon * np.abs(function.centre[finite]) + function.least_noise
-    slack = function.ladder.least_fault * np.abs(short.central) + 100 * noise / short.step
+    slack = 10 * function.ladder.nearness * np.abs(short.central) + 100 * noise / short.step
     is_bounded = np.abs(short.central) <= 1.1 * np.abs(long.central) + slack
     return bool((is_bounded & (short.gap <= long.gap / 5 + slack)).all())
 
@@ -187,15 +198,27 @@ class _Climb:
         self._typical = np.array([each.sum() / max(each.size, 1) for each in magnitudes])
         self._largest = np.array([each.max(initial=0) for each in magnitudes])
         self.noise = np.nan_to_num(function.epsilon * np.abs(function.centre), posinf=0)
+        # A result that is far smaller than its neighbours, in its value too, has other units.
+        heights = np.split(np.nan_to_num(np.abs(function.centre), posinf=0), self._ends[:-1])
+        self._standing = flat(
+            [np.where(h > 0, np.minimum(100 * h * h.size / (h.sum() or 1), 1), 1) for h in heights]
+        )
+        # Those that agree as far as their neighbours' size goes. They pass unless refuted.
+        self.is_near = np.zeros(len(self.claimed), bool)
         self.rungs: list[_Rung] = []
         self.error = 0.0
 
     def owners(self) -> Array:
         return np.searchsorted(self._ends, self.pending, side="right")
 
-    def sizes(self) -> Array:
+    def sizes(self, in_own_units: bool = True) -> Array:
         """What the error of each element is measured against."""
-        sizes: Array = np.abs(self.claimed[self.pending]) + self._typical[self.owners()] / 10
+        floor = (
+            self._typical[self.owners()]
+            / 10
+            * (self._standing[self.pending] if in_own_units else 1)
+        )
+        sizes: Array = np.abs(self.claimed[self.pending]) + floor
         return sizes
 
     def _drop(self, settled: Array) -> None:
@@ -203,9 +226,19 @@ class _Climb:
         self.rungs = [rung.only(~settled) for rung in self.rungs]
 
     def confirm(self, rung: _Rung) -> None:
-        miss, size = np.abs(rung.central - self.claimed[self.pending]), self.sizes()
+        miss = np.abs(rung.central - self.claimed[self.pending])
         blur = _NOISE_MARGIN * self.noise[self.pending] / rung.step
-        agrees = miss <= self.ladder.agreement * size + np.where(blur <= _COARSEST * size, blur, 0)
+        agrees, is_near = (
+            miss <= share * size + np.where(blur <= _COARSEST * size, blur, 0)
+            for share, size in (
+                (self.ladder.agreement, self.sizes()),
+                (self.ladder.nearness, self.sizes(in_own_units=False)),
+            )
+        )
+        self.is_near[self.pending[is_near]] = True
+        # A step too short to see the error that a longer one found does not outweigh that one.
+        for longer in (each for each in self.rungs if each.step > rung.step):
+            agrees &= ~(np.abs(longer.central - self.claimed[self.pending]) < 2 * blur)
         shares = np.nan_to_num(miss / self._largest[self.owners()])
         self.error = max(self.error, float(shares[agrees].max(initial=0)))
         self._drop(agrees)
@@ -268,10 +301,12 @@ def judge(function: Function, derivatives: Sequence[Array]) -> Tally:
             # After a cancellation, as in 1 + tanh(-20), values stand still or move in steps, and
             # two differences can agree on a wrong slope. Such noise cannot be measured.
             found = climb.refutations(np.maximum(noise, function.predicted_noise()[climb.pending]))
-        is_kinked = _kinked(climb.rungs, noise, function.ladder.least_fault * climb.sizes())
+        is_kinked = _kinked(climb.rungs, noise, 10 * function.ladder.nearness * climb.sizes(False))
         if refuted := int(np.isfinite(found).sum()):
             worst = climb.worst(found, is_kinked)
-        kinked = int((is_kinked & np.isnan(found)).sum())
+        is_near = climb.is_near[climb.pending] & np.isnan(found)
+        kinked = int((is_kinked & np.isnan(found) & ~is_near).sum())
+        left -= int(is_near.sum())
     resolution = _NOISE_MARGIN * (climb.noise + function.least_noise) / max(steps)
     return Tally(
         total - left, refuted, left - refuted, faint, kinked, climb.error, worst, resolution

@@ -1,14 +1,17 @@
 """The derivatives that a check runs: each order, in its own dtypes and in float64."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...builder import primitives as P
 from ...builder.dtypes import FLOAT64, Array, DType
+from ...builder.errors import Error
 from ...builder.ir.tensor import Tensor, graph_of
 from ...builder.ir.walk import ancestors
+from ...builder.substitution import check_replaceable
 from ...gradgen.derivatives import grad, jvp
 from ..providers import Provider
 from .made_up_feeds import Feeds
@@ -38,6 +41,11 @@ def random_draws(ys: Sequence[Tensor]) -> list[Tensor]:
     ]
 
 
+def _titles(tensors: Sequence[Tensor], role: str) -> list[str]:
+    places = [f"{role}[{i}]" for i in range(len(tensors))] if len(tensors) > 1 else [role]
+    return [repr(t.name) if t.name else place for t, place in zip(tensors, places, strict=True)]
+
+
 class Orders:
     """The derivatives of `ys` in `xs`, built and exported as they are asked for.
 
@@ -50,15 +58,28 @@ class Orders:
     ) -> None:
         self.ys, self.xs, self._provider, self.progress = ys, xs, provider, progress
         self.draws = random_draws(ys)
+        # How messages call them.
+        self.y_names, self.x_names = _titles(ys, "y"), _titles(xs, "x")
         graph = graph_of([*ys, *xs], "a check")
         self.declared = graph.inputs if graph else {}
         self.inputs: list[Tensor] = []
         self._probes: list[Tensor] = []
         self.shifts = [self._probe(FLOAT64, x.dims) for x in xs]
         self.tangents = [self._probe(x.dtype, x.dims) for x in xs]
+        # Those of the twin, which may span more decades than a narrow dtype holds.
+        self.wide_tangents = [self._probe(FLOAT64, x.dims) for x in xs]
+        self.patience = self._probe(FLOAT64, (2,))
         self._noise = self._probe(FLOAT64, (len(Noise()),))
         self._weights = Weights()
-        self.twin = Twin(ys, dict(zip(xs, self.shifts, strict=True)), self._weights, self.draws)
+        shifts = dict(zip(xs, self.shifts, strict=True))
+        self.twin = Twin(ys, shifts, self._weights, self.patience, self.draws)
+        # Two exports may round a float32 value differently, which would pass for a fault. So the
+        # twin is fed those that it shares with the model, as it is the random numbers.
+        self.held = self.draws
+        with suppress(Error):
+            check_replaceable(self.twin.borrowed, ancestors(ys), "be fed")
+            if not self.twin.may_be_random:
+                self.held = list(dict.fromkeys([*self.draws, *self.twin.borrowed]))
         self._orders = [Order(ys, self.twin.outputs, 0, [])]
         self._programs: dict[tuple[str, int], Program] = {}
 
@@ -75,29 +96,31 @@ class Orders:
             last = self._orders[-1]
             own, twin = last.own[last.split :], last.twin[last.split :]
             cotangents = [self._probe(each.dtype, each.dims) for each in own]
-            wide = (list(map(self.twin.converted, each)) for each in (self.tangents, cotangents))
+            wide = list(map(self.twin.converted, cotangents))
             self._orders.append(
                 Order(
                     _both_modes(own, self.xs, self.tangents, cotangents),
-                    _both_modes(twin, self.shifts, *wide),
+                    _both_modes(twin, self.shifts, self.wide_tangents, wide),
                     len(own),
                     cotangents,
                 )
             )
         return self._orders[order]
 
-    def _exported(self, outputs: Sequence[Tensor], weights: Weights | None) -> Program:
+    def _exported(
+        self, outputs: Sequence[Tensor], weights: Weights | None, fed: Sequence[Tensor]
+    ) -> Program:
         self.progress.show("loading")
         inputs = None
-        if self.draws:
+        if fed:
             read = {node.outputs[0] for node in ancestors(outputs)}
-            inputs = [*self.inputs, *self.draws, *(t for t in self._probes if t in read)]
+            inputs = [*self.inputs, *fed, *(t for t in self._probes if t in read)]
         return Program(outputs, self._provider, inputs, weights)
 
     def forward(self) -> Program:
-        """The model that gives the ys, the xs and the draws. It also finds `inputs`."""
+        """The model that gives the ys, the xs and `held`. It also finds `inputs`."""
         self.progress.show("loading")
-        program = Program([*self.ys, *self.xs, *self.draws], self._provider)
+        program = Program([*self.ys, *self.xs, *self.held], self._provider)
         self.inputs = [self.declared[name] for name in program.input_names]
         return program
 
@@ -106,13 +129,14 @@ class Orders:
         self._weights.release()
         for key in [key for key in self._programs if key[1] < order - 1]:
             del self._programs[key]
-        return self._exported(self[order].own, None)
+        return self._exported(self[order].own, None, self.draws)
 
     def _run(
         self, kind: str, order: int, build: Callable[[], Sequence[Tensor]], feeds: Feeds
     ) -> list[Array]:
         if (kind, order) not in self._programs:
-            self._programs[kind, order] = self._exported(build(), self._weights)
+            fed = self.draws if kind == "rounding" else self.held
+            self._programs[kind, order] = self._exported(build(), self._weights, fed)
         self.progress.show(kind, is_run=True)
         return self._programs[kind, order](feeds)
 
@@ -132,7 +156,8 @@ class Orders:
             cotangents = (each for built in self._orders for each in built.cotangents)
             sources: dict[Tensor, Tensor | None] = dict.fromkeys([*self.tangents, *cotangents])
             sources.update(zip(self.xs, self.shifts, strict=True))
-            return with_rounding(self[order].own, sources, self._weights, self.draws, self._noise)
+            own, weights = self[order].own, self._weights
+            return with_rounding(own, sources, weights, self.patience, self.draws, self._noise)
 
         fed = {**feeds, str(self._noise.name): np.array(noise, np.float64)}
         return self._run("rounding", order, build, fed)

@@ -1,17 +1,19 @@
 """Judging one order after another at one set of feeds."""
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...builder.dtypes import FLOAT64, Array
 from ...builder.ir.tensor import Tensor
 from ..errors import RunError
-from . import made_up_feeds, rounding
+from . import directions, made_up_feeds, rounding
 from .differences import Function, Tally, flat, has_slopes, judge
+from .directions import Direction
 from .made_up_feeds import Feeds
 from .orders import Orders
 from .programs import Program
@@ -25,47 +27,56 @@ _NUDGE = 1e-4
 _MANY_ELEMENTS = 2**14
 # Errors that float64 resolves well, and that seldom carry a value across a kink.
 _FAINT_ERROR = 1e-12
+# The steps that a while loop may take in float64, each tried in turn.
+_PATIENCES = (2**4, 2**7, 2**10, 2**13, 2**16, 2**20)
+_WRONG_AT_KINK = "only beside a kink. At the feeds, order"
 _OTHER_FEEDS = "Give other feeds, best of real data"
-
-
-def _scales(x: Array) -> Array:
-    """How far each element of x can move before the function is expected to change much."""
-    sizes = np.nan_to_num(np.abs(x.astype(np.float64)), posinf=0)
-    typical = float(np.median(sizes[sizes > 0], overwrite_input=True)) if sizes.any() else 1.0
-    # A step must not carry a tiny element across 0, which is the edge of many domains.
-    return np.where(sizes > 0, np.minimum(typical, 1e3 * sizes), typical)
-
-
-def _name(tensor: Tensor, role: str, position: int, count: int) -> str:
-    return repr(tensor.name) if tensor.name else f"{role}[{position}]" if count > 1 else role
 
 
 def _undecided(row: Row, problem: str) -> Row:
     return replace(row, problem=problem, undecided=True)
 
 
+def _refuted(row: Row, tally: Tally, problem: str) -> Row:
+    return replace(row, error=tally.error, problem=problem, undecided=False)
+
+
 def _with_caveat(row: Row, caveat: str) -> Row:
     return replace(row, caveats=(*row.caveats, caveat))
 
 
+class _Judged(NamedTuple):
+    """What finite differences say along one direction."""
+
+    here: Tally
+    # The one that counts: `here`, or that of a point beside the feeds.
+    tally: Tally
+    on_kink: bool
+
+
 class Point:
-    """One set of feeds, with the random direction and cotangents that are used there."""
+    """One set of feeds, with the random directions and cotangents that are used there.
+
+    Args:
+        seed: The first point, of seed 0, also moves the parts of x by themselves.
+    """
 
     def __init__(self, orders: Orders, forward: Program, feeds: Feeds, seed: int) -> None:
         self._orders, self._rng = orders, np.random.default_rng(seed)
+        self.feeds, self._has_parts = feeds, seed == 0
         self.sizes = made_up_feeds.describe_sizes(orders.inputs, feeds)
         values = forward(feeds)
         # The results of the order that is being checked, in the model's own dtypes.
-        self._own = values[: len(orders.ys)]
-        xs = values[len(orders.ys) :][: len(orders.xs)]
+        self._own: list[Array] | None = values[: len(orders.ys)]
+        self._xs = values[len(orders.ys) :][: len(orders.xs)]
         self._feeds: dict[Any, Array] = dict(feeds)
-        self._feeds.update(zip(orders.draws, values[len(orders.ys) + len(xs) :], strict=True))
-        scales = list(map(_scales, xs))
-        self._unit = max(scale.max(initial=0) for scale in scales) or 1.0
-        self._direction = [
-            self._feed_random(probe, scale / self._unit)
-            for probe, scale in zip(orders.tangents, scales, strict=True)
-        ]
+        self._feeds.update(zip(orders.held, values[len(orders.ys) + len(self._xs) :], strict=True))
+        scales = list(map(directions.scales, self._xs))
+        unit = max(scale.max(initial=0) for scale in scales) or 1.0
+        pairs = zip(orders.tangents, scales, strict=True)
+        self._whole = Direction(
+            [self._feed_random(probe, each / unit) for probe, each in pairs], unit
+        )
         # The twin's results at the last order, which the next one differentiates.
         self._below: list[Array] = []
         # The size of y, which sets how much derivatives that cancel to nothing round.
@@ -73,29 +84,60 @@ class Point:
         self.is_flat = False
 
     def _feed_random(self, probe: Tensor, scale: Array) -> Array:
-        # No entry is near 0, where it would hide a fault.
-        numbers = self._rng.uniform(-0.75, 0.75, scale.shape)
-        numbers += np.copysign(0.25, numbers)
+        numbers = directions.random_signs(self._rng, scale.shape)
         numbers *= scale
-        self._feeds[probe.name] = np.asarray(numbers).astype(probe.dtype, copy=False)
+        self._feeds[probe.name] = numbers.astype(probe.dtype, copy=False)
         return self._feeds[probe.name]
 
-    def _shifted(self, step: float = 0, is_beside: bool = False) -> dict[Any, Array]:
-        feeds, rng = dict(self._feeds), np.random.default_rng(0)
-        for shift, direction in zip(self._orders.shifts, self._direction, strict=True):
-            moved = np.zeros(direction.shape)
+    def _shifted(
+        self, step: float = 0, is_beside: bool = False, along: Direction | None = None
+    ) -> dict[Any, Array]:
+        feeds, rng, along = dict(self._feeds), np.random.default_rng(0), along or self._whole
+        for shift, vector, whole in zip(
+            self._orders.shifts, along.vectors, self._whole.vectors, strict=True
+        ):
+            moved = np.zeros(vector.shape)
             if step:
-                moved = direction.astype(np.float64)
-                moved *= step * self._unit
+                moved = vector.astype(np.float64)
+                moved *= step * along.unit
             if is_beside:
                 # Upwards, so that zeros stay in the domain of roots and powers.
-                reach = np.abs(direction.astype(np.float64)) * (_NUDGE * self._unit)
-                moved += reach * rng.uniform(0.3, 1.5, direction.shape)
+                reach = np.abs(whole.astype(np.float64)) * (_NUDGE * self._whole.unit)
+                moved += reach * rng.uniform(0.3, 1.5, vector.shape)
             feeds[shift.name] = moved
         return feeds
 
-    def check_value(self) -> Row:
+    def _both_modes(
+        self, order: int, along: Direction, is_beside: bool = False
+    ) -> tuple[list[Array], list[Array]]:
+        feeds = self._shifted(is_beside=is_beside)
+        for probe, vector in zip(self._orders.wide_tangents, along.vectors, strict=True):
+            feeds[probe.name] = np.asarray(vector, np.float64)
+        results, split = self._orders.run_twin(order, feeds), self._orders[order].split
+        return results[:split], results[split:]
+
+    def _finite_only(self, pushed: Sequence[Array]) -> list[Array]:
+        pairs = zip(self._below, pushed, strict=True)
+        return [np.where(np.isfinite(below), each, 0) for below, each in pairs]
+
+    def _find_patience(self) -> bool:
+        """Give while loops a few times the steps that they need at the feeds, if they ever end."""
+        name = self._orders.patience.name
+        for steps in _PATIENCES:
+            # A loop that runs out of steps gives NaN.
+            self._feeds[name] = np.array([steps, np.nan])
+            values = flat(self._orders.run_function(0, self._shifted()))
+            self._feeds[name] = np.array([4.0 * steps, 1])
+            if np.array_equal(values, flat(self._orders.run_function(0, self._shifted())), True):
+                return True
+        return False
+
+    def check_value(self, with_rounding: bool = True) -> Row:
         row = Row(0, self.sizes)
+        self._own = self._own if with_rounding else None
+        if self._orders.twin.has_while_loops and not self._find_patience():
+            problem = f"in float64, a while loop has not ended after {_PATIENCES[-1]} steps."
+            return _undecided(row, f"{problem} Give it max_steps, or a wider tolerance.")
         self._below = self._orders.run_function(0, self._shifted())
         values = flat(self._below)
         if np.isnan(values).any() or (values.size and not np.isfinite(values).any()):
@@ -108,52 +150,88 @@ class Point:
                 return _undecided(row, problem)
         return self._with_rounding(row, self._below)
 
-    def run_own(self, order: int, program: Program) -> None:
-        """The first part of checking an order above 0."""
+    def begin_order(self, order: int, program: Program | None) -> None:
+        """Draw the cotangents of an order above 0, and run `program`, in its own dtypes."""
         for probe, below in zip(self._orders[order].cotangents, self._below, strict=True):
             self._feed_random(probe, np.isfinite(below))
-        self._own = program(self._feeds)
+        self._own = program(self._feeds) if program else None
 
     def check_order(self, order: int) -> Row:
-        built, row = self._orders[order], Row(order, self.sizes)
-        results = self._orders.run_twin(order, self._shifted())
-        pushed, pulled = results[: built.split], results[built.split :]
-        pairs = zip(self._below, pushed, strict=True)
-        pushed = [np.where(np.isfinite(below), each, 0) for below, each in pairs]
+        row = Row(order, self.sizes)
+        raw, pulled = self._both_modes(order, self._whole)
+        pushed = self._finite_only(raw)
         if not all(np.isfinite(each).all() for each in (*pushed, *pulled)):
             return self._not_finite(row)
-        row, resolution = self._with_differences(row, pushed)
-        if row.problem is None:
-            row = self._with_reverse(row, pushed, pulled, resolution)
+        try:
+            row = self._along_whole(row, pushed, pulled)
+            strength = norm(flat(pushed)) * self._whole.unit
+            parts = directions.parts(self._xs, pulled, self._orders.x_names, self._rng)
+            while self._has_parts and row.verdict != "wrong" and (part := next(parts, None)):
+                row = self._along_part(row, part, pulled, strength)
+        except RunError:
+            return _undecided(
+                row, f"a size changes as soon as x moves from these feeds. {_OTHER_FEEDS}."
+            )
         self._below = pulled
-        return row if row.problem else self._with_rounding(row, results)
+        return row if row.problem else self._with_rounding(row, [*raw, *pulled])
 
     def _not_finite(self, row: Row) -> Row:
         problem = "the derivative is infinite or NaN at these feeds"
-        if has_slopes(self._function(row.order, is_beside=False)):
+        if has_slopes(self._function(row.order, self._whole, is_beside=False)):
             return replace(row, problem=f"{problem}, where finite differences find finite slopes.")
         return _undecided(
             row, f"{problem}, which lie on a singularity such as the root of 0. {_OTHER_FEEDS}."
         )
 
-    def _with_differences(self, row: Row, pushed: Sequence[Array]) -> tuple[Row, Array]:
-        order = row.order
-        tally = here = self._judge(order, pushed, is_beside=False)
+    def _judged(
+        self, order: int, along: Direction, pushed: Sequence[Array], weakness: float = 1
+    ) -> _Judged:
+        def judged(pushed: Sequence[Array], is_beside: bool) -> Tally:
+            shapes = [each.shape for each in self._below]
+            if [each.shape for each in pushed] != shapes:
+                pushed = [np.zeros(shape) for shape in shapes]
+            function = self._function(order, along, is_beside)._replace(weakness=weakness)
+            return judge(function, [each * along.unit for each in pushed])
+
+        twin = self._orders.twin
+        tally = here = judged(pushed, is_beside=False)
         # On a kink the derivative is a convention, which finite differences cannot confirm.
-        on_kink = self._orders.twin.has_kinks if here.refuted else here.kinked > 0
-        is_beside = on_kink or (not here.refuted and here.open >= max(here.confirmed, 1))
-        if is_beside:
-            try:
-                beside = self._orders.run_twin(order, self._shifted(is_beside=True))
-            except RunError:
-                problem = f"a size changes as soon as x moves from these feeds. {_OTHER_FEEDS}."
-                return _undecided(row, problem), here.resolution
-            tally = self._judge(order, beside[: len(pushed)], is_beside=True)
-        compared = tally.confirmed + tally.refuted
-        row = replace(row, error=tally.error, compared=compared, skipped=tally.open)
-        row = replace(row, on_kink=on_kink)
+        on_kink = twin.has_kinks if here.refuted else here.kinked > 0
+        if on_kink or (not here.refuted and here.open >= max(here.confirmed, 1)):
+            tally = judged(self._both_modes(order, along, is_beside=True)[0], is_beside=True)
+        return _Judged(here, tally, on_kink)
+
+    def _with_refutation(self, row: Row, along: Direction, judged: _Judged) -> Row:
+        here, tally, _ = judged
         if tally.worst is not None:
-            return replace(row, problem=self._mismatch(order, tally)), here.resolution
+            return _refuted(row, tally, self._mismatch(row.order, along, tally))
+        if here.worst is None or not here.worst.is_smooth:
+            return row
+        mismatch = self._mismatch(row.order, along, here)
+        if self._orders.twin.has_while_loops:
+            advice = (
+                "It is right close by, so a while loop may end here before its derivative has "
+                "converged. Let the loop take a few more steps."
+            )
+            return _refuted(row, here, f"{mismatch} {advice}")
+        if any(caveat.startswith(_WRONG_AT_KINK) for caveat in row.caveats):
+            return row
+        return _with_caveat(
+            row,
+            f"{_WRONG_AT_KINK} {row.order} is wrong: {mismatch} The function looks smooth there, "
+            "and is written with operators that have kinks, such as abs and maximum. Write it "
+            "without them.",
+        )
+
+    def _along_whole(self, row: Row, pushed: Sequence[Array], pulled: Sequence[Array]) -> Row:
+        judged = here, tally, on_kink = self._judged(row.order, self._whole, pushed)
+        compared = tally.confirmed + tally.refuted
+        row = replace(
+            row, error=tally.error, compared=compared, skipped=tally.open, on_kink=on_kink
+        )
+        row = self._with_refutation(row, self._whole, judged)
+        if row.problem:
+            return row
         if tally.open >= max(tally.confirmed, 1):
             problem = (
                 f"finite differences settle too few elements, {compared} of "
@@ -161,17 +239,10 @@ class Point:
                 f"these feeds. {_OTHER_FEEDS}, or take for y an earlier value, such as the logits "
                 "before a saturated sigmoid."
             )
-            return _undecided(row, problem), here.resolution
+            return _undecided(row, problem)
         is_zero = not any(each.any() for each in pushed)
-        self.is_flat |= order == 1 and (is_zero or tally.faint == tally.confirmed)
-        if here.worst is not None and here.worst.is_smooth:
-            row = _with_caveat(
-                row,
-                f"only beside a kink. At the feeds, order {order} is wrong: "
-                f"{self._mismatch(order, here)} The function looks smooth there, and is written "
-                "with operators that have kinks, such as abs and maximum. Write it without them.",
-            )
-        elif is_beside:
+        self.is_flat |= row.order == 1 and (is_zero or tally.faint == tally.confirmed)
+        if tally is not here and not row.caveats:
             row = _with_caveat(
                 row,
                 "only beside the feeds, which lie on a kink: there the derivative is a convention."
@@ -180,16 +251,45 @@ class Point:
             )
         if tally.open > compared / 10:
             share = tally.open / (compared + tally.open)
-            row = _with_caveat(row, f"{share:.0%} of the elements of order {order} are left open.")
-        return row, here.resolution
+            row = _with_caveat(
+                row, f"{share:.0%} of the elements of order {row.order} are left open."
+            )
+        return self._with_reverse(row, self._whole, pushed, pulled, here.resolution)
 
-    def _function(self, order: int, is_beside: bool) -> Function:
+    def _along_part(self, row: Row, part: Direction, pulled: Sequence[Array], whole: float) -> Row:
+        """`whole` is the norm of the derivative along the direction that moves all of x."""
+        pushed = self._finite_only(self._both_modes(row.order, part)[0])
+        strength = norm(flat(pushed))
+        judged = self._judged(row.order, part, pushed, whole / strength if strength else math.inf)
+        row = self._with_refutation(row, part, judged)
+        if row.problem:
+            return row
+        row = self._with_reverse(row, part, pushed, pulled, judged.here.resolution)
+        # What is 0 but for rounding, as the derivative of a key's bias, differs between the modes.
+        is_real = strength > 0 and part.gap(self._cotangents(row.order), pushed, pulled) < 1e-6
+        moving = np.count_nonzero(flat(pushed))
+        is_unsettled = judged.tally.open + judged.tally.faint >= moving
+        if (
+            is_real
+            and is_unsettled
+            and part.coverage > 0.1
+            and not row.caveats
+            and not self.is_flat
+        ):
+            caveat = (
+                f"finite differences cannot measure order {row.order} with respect to {part.title}."
+            )
+            row = _with_caveat(row, caveat)
+        return row
+
+    def _function(self, order: int, direction: Direction, is_beside: bool) -> Function:
         """The order below, along the direction."""
         shapes = [each.shape for each in self._below]
 
         def along(step: float) -> Array:
             try:
-                values = self._orders.run_function(order - 1, self._shifted(step, is_beside))
+                feeds = self._shifted(step, is_beside, direction)
+                values = self._orders.run_function(order - 1, feeds)
             except RunError:
                 values = []
             # A step may change a size that depends on the data.
@@ -201,16 +301,10 @@ class Point:
             along,
             along(0) if is_beside or order > 1 else flat(self._below),
             twin.epsilon,
-            epsilon(FLOAT64) * self._height / max(self._unit, 1) ** (order - 1),
+            epsilon(FLOAT64) * self._height / max(self._whole.unit, 1) ** (order - 1),
             functools.partial(self._predicted_noise, order - 1, is_beside),
-            twin.has_kinks and sum(each.size for each in self._direction) >= _MANY_ELEMENTS,
+            twin.has_kinks and sum(each.size for each in self._xs) >= _MANY_ELEMENTS,
         )
-
-    def _judge(self, order: int, pushed: Sequence[Array], is_beside: bool) -> Tally:
-        shapes = [each.shape for each in self._below]
-        if [each.shape for each in pushed] != shapes:
-            pushed = [np.zeros(shape) for shape in shapes]
-        return judge(self._function(order, is_beside), [each * self._unit for each in pushed])
 
     def _predicted_noise(self, order: int, is_beside: bool) -> Array:
         runs = self._moves(order, Noise(uniform=_FAINT_ERROR), PHASES[::2], is_beside)
@@ -237,39 +331,44 @@ class Point:
             if [each.shape for each in results] == [each.shape for each in calm]:
                 yield [a - b for a, b in zip(results, calm, strict=True)]
 
-    def _mismatch(self, order: int, tally: Tally) -> str:
+    def _mismatch(self, order: int, along: Direction, tally: Tally) -> str:
         assert tally.worst is not None
         position, claimed, found, _ = tally.worst
-        tensors, role = (self._orders.ys, "y") if order == 1 else (self._orders.xs, "x")
-        compared = tally.confirmed + tally.refuted
-        name = _name(tensors[position], role, position, len(tensors))
+        name = (self._orders.y_names if order == 1 else self._orders.x_names)[position]
         return (
-            f"along a random direction, the derivative of {'the gradient in ' * (order > 1)}{name} "
-            f"is {claimed / self._unit:.6g} where finite differences give "
-            f"{found / self._unit:.6g}; {tally.refuted} of {compared} elements differ."
+            f"along a random direction{f' that moves only {along.title}' * bool(along.title)}, the "
+            f"derivative of {'the gradient with respect to ' * (order > 1)}{name} is "
+            f"{claimed / along.unit:.6g} where finite differences give {found / along.unit:.6g}; "
+            f"{tally.refuted} of {tally.confirmed + tally.refuted} elements differ."
         )
 
-    def _with_reverse(
-        self, row: Row, pushed: Sequence[Array], pulled: Sequence[Array], resolution: Array
-    ) -> Row:
-        def inner_product(seeds: Sequence[Array], results: Sequence[Array]) -> tuple[float, float]:
-            """Its value, and the size of its terms."""
-            terms = (a.astype(np.float64) * b for a, b in zip(seeds, results, strict=True))
-            sums, norms = np.array([(each.sum(), norm(each)) for each in terms]).T
-            return float(sums.sum()), norm(norms)
+    def _cotangents(self, order: int) -> list[Array]:
+        return [self._feeds[probe.name] for probe in self._orders[order].cotangents]
 
-        cotangents = [self._feeds[probe.name] for probe in self._orders[row.order].cotangents]
-        left, left_size = inner_product(cotangents, pushed)
-        right, right_size = inner_product(self._direction, pulled)
-        hidden = norm(flat(cotangents) * resolution) / self._unit
+    def _with_reverse(
+        self,
+        row: Row,
+        along: Direction,
+        pushed: Sequence[Array],
+        pulled: Sequence[Array],
+        resolution: Array,
+    ) -> Row:
+        cotangents = self._cotangents(row.order)
+        hidden = norm(flat(cotangents) * resolution) / along.unit
         allowed = 1e-6 if self._orders.twin.epsilon < 1e-10 else 2e-4
-        scale = max(left_size, right_size, hidden / allowed)
-        gap = float(abs(left - right) / scale) if scale else 0.0
-        problem = f"reverse mode differs from forward mode by {gap:.1e}: a transpose is wrong."
+        gap = along.gap(cotangents, pushed, pulled, hidden / allowed)
+        if along.title and gap <= allowed:
+            return row
+        where = f" with respect to {along.title}" * bool(along.title)
+        problem = (
+            f"reverse mode differs from forward mode by {gap:.1e}{where}: a transpose is wrong."
+        )
         return replace(row, reverse_error=gap, problem=problem if gap > allowed else None)
 
     def _with_rounding(self, row: Row, exact: Sequence[Array]) -> Row:
-        own, self._own, order, twin = self._own, [], row.order, self._orders.twin
+        own, self._own, order, twin = self._own, None, row.order, self._orders.twin
+        if own is None:
+            return row
         if [each.shape for each in own] != [each.shape for each in exact]:
             return _undecided(row, f"a size depends on rounding at these feeds. {_OTHER_FEEDS}.")
         for a, b in zip(own, exact, strict=True):

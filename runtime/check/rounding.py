@@ -41,6 +41,7 @@ def with_rounding(
     outputs: Sequence[Tensor],
     shifts: Mapping[Tensor, Tensor | None],
     weights: Weights,
+    patience: Tensor,
     frozen: Iterable[Tensor],
     noise: Tensor,
 ) -> list[Tensor]:
@@ -69,7 +70,7 @@ def with_rounding(
             return disturbed + pattern * (strength * (2 * _ROUNDING[dtype]))
         return disturbed
 
-    return Twin(outputs, shifts, weights, frozen, disturb).outputs
+    return Twin(outputs, shifts, weights, patience, frozen, disturb).outputs
 
 
 def norm(array: Array) -> float:

@@ -5,10 +5,11 @@ from typing import Any, TypeAlias
 
 import ml_dtypes
 
+from ...builder import ops
 from ...builder import primitives as P
-from ...builder.dtypes import BFLOAT16, FLOAT64, DType, is_float
+from ...builder.dtypes import BFLOAT16, FLOAT64, INT64, DType, is_float
 from ...builder.ir.interpreter import Env
-from ...builder.ir.node import Node, Tensors
+from ...builder.ir.node import Node, Tensors, next_serial, reapply
 from ...builder.ir.tensor import Tensor
 from ...builder.ir.values import shape_of
 from ...builder.ir.walk import ancestors
@@ -40,6 +41,8 @@ class Twin(Retyping):
 
     Args:
         shifts: each of those tensors, with what to add to it, or None.
+        patience: is fed the most steps that a while loop may take, and a factor for the results
+            of one that takes them all. With x moved, or with errors, it might never end.
         frozen: tensors that are shared whatever they depend on.
     """
 
@@ -50,18 +53,23 @@ class Twin(Retyping):
         outputs: Sequence[Tensor],
         shifts: Mapping[Tensor, Tensor | None],
         weights: Weights,
+        patience: Tensor,
         frozen: Iterable[Tensor] = (),
         disturb: Disturb | None = None,
     ) -> None:
         super().__init__(FLOAT64, shifts)
         self._shifts, self._frozen, self._disturb = shifts, set(frozen), disturb
-        self._weights = weights
+        self._weights, self._patience = weights, patience
         # The coarsest spacing of numbers in the original.
         self.own_epsilon = epsilon(FLOAT64)
         self.has_kinks = False
+        self.has_while_loops = False
         self.overrides_derivatives = False
         # Whether two runs may differ.
         self.may_be_random = False
+        # The computed values that it takes over in a narrower dtype.
+        self.borrowed: dict[Tensor, None] = {}
+        self._start = next_serial()
         env: Env = {}
         self.run(ancestors(outputs), env)
         self.outputs = [self.converted(env.get(output, output)) for output in outputs]
@@ -69,6 +77,9 @@ class Twin(Retyping):
         self.epsilon = max(map(epsilon, [FLOAT64, *self.narrow_nodes(self.outputs).values()]))
 
     def converted(self, tensor: Tensor) -> Tensor:
+        is_narrow = is_float(tensor.dtype) and tensor.dtype != FLOAT64 and tensor.has_rank
+        if is_narrow and tensor.is_fed and tensor.node.inputs and tensor.node.serial < self._start:
+            self.borrowed[tensor] = None
         is_fixed = tensor in self.settled and not tensor.is_fed
         stand_in = self._weights.in_float64(tensor) if is_fixed else None
         return super().converted(tensor) if stand_in is None else stand_in
@@ -110,4 +121,18 @@ class Twin(Retyping):
             if any(is_float(operand.dtype) for operand in node.inputs):
                 self.has_kinks |= op.piecewise or op is P.Onnx or truncates(node)
             self.overrides_derivatives |= op in (P.StopGradient, P.Custom, P.Rounding)
+            if op is P.Loop and not P.is_counted(node.inputs[1], node.attrs["body"]):
+                return self._limited(node, env)
         return super().compute(node, env)
+
+    def _limited(self, loop: Node, env: Env) -> Tensors:
+        self.has_while_loops = True
+        most, factor = ops.astype(self._patience[0], INT64), self._patience[1]
+        limit, *others = (self.converted(env.get(each, each)) for each in loop.inputs)
+        new = P.LoopParts(reapply(loop, [ops.minimum(limit, most), *others])[0].node)
+        factor = ops.where(ops.as_tensor(new.steps.shape[0]) < most, 1, factor)
+        final, stacked = (
+            [t * factor if is_float(t.dtype) else t for t in each]
+            for each in (new.final, new.stacked)
+        )
+        return tuple(P.LoopOutputs(new.steps, final, stacked, new.history).flat())
