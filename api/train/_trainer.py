@@ -226,7 +226,9 @@ class Trainer:
         if causes:
             raise Error(
                 f"step {self.steps + 1} {' and '.join(causes)}, so it was not applied. Check the "
-                "batch, or start again with a lower learning rate or a clip_norm."
+                "batch, or start again with a lower learning rate or a clip_norm. To find the node "
+                "at fault, save the batch with numpy.savez and the state with `save`, and run "
+                "`onnxgrad debug STEP --inputs BATCH --state STATE`."
             )
 
     def _require_sound(self) -> None:

@@ -156,7 +156,7 @@ def test_in_place_gives_the_same_numbers_and_keeps_the_weights_after_a_crash(opt
     with pytest.raises(og.Error, match="target"):
         lean.step({"x": batch["x"]})
     assert lean.fit(batches()) == safe.fit(batches())
-    with pytest.raises(og.Error, match="not applied"):
+    with pytest.raises(og.Error, match=r"not applied.*onnxgrad debug"):
         lean.step({**batch, "x": batch["x"] * np.nan})
     assert lean.fit(batches(2)) == safe.fit(batches(2))
     crashing = mock.patch.object(lean._session, "run_into", side_effect=MemoryError)
