@@ -48,6 +48,7 @@ test-peers: $(VENV)/.has-dev $(VENV)/.has-peers $(VENV)/.has-examples $(VENV)/.h
 	$(PYTEST) -q -m peers
 
 test-ray test-web test-view: $(VENV)/.has-hosts
+test-view: $(VENV)/.has-peers
 
 $(HOSTS:%=test-%): test-%: $(VENV)/.has-dev
 	$(PYTEST) -q -m hosts tests/hosts/test_$(subst -,_,$*).py

@@ -18,11 +18,12 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from ..builder.errors import Error
+from ..builder.errors import Error, ModelError
 from ..builder.files.reading import read
 from ..builder.files.structure import settle
 from ..builder.files.text import declared_in, text_form
 from ..export.emit.grouping import group_derivatives
+from ..export.outline.drawing import outlined
 from .derivatives import Group
 from .options import Model
 from .terminal import progress, say
@@ -33,7 +34,12 @@ _ONLY_THIS_SERVER = "default-src 'self' 'unsafe-inline' data: blob:"
 # Derivatives are mostly the same few operators, so colour tells the orders apart.
 _ORDER_COLOURS = "".join(
     f'[id^="node-name-{prefix}"] .node-item-type:not(:hover) path {{ fill: {colour} !important }}'
-    for prefix, colour in (("grad", "#7b3fa0"), ("grad1/", "#1f66b5"), ("grad2/", "#b85c00"))
+    for prefix, colour in (
+        ("grad", "#7b3fa0"),
+        ("grad1/", "#1f66b5"),
+        ("grad2/", "#b85c00"),
+        ("optimizer", "#2b7a4b"),
+    )
 )
 
 
@@ -80,15 +86,20 @@ def _front_page(title: str) -> bytes:
     return re.sub(r'<meta name="version"[^>]*>', lambda _: tags, page).encode(errors="replace")
 
 
-def _model_bytes(path: Path, group: bool) -> bytes:
+def _model_bytes(path: Path, flat: bool, group: bool) -> tuple[bytes, bool]:
+    """What Netron is given, and whether it has boxes within boxes."""
     contents = read(path)
-    if not group and not text_form(path):
-        return path.read_bytes()
-    settle(contents.model.graph, contents.folder)
-    model = declared_in(path)
     if group:
-        group_derivatives(model)
-    return bytes(model.SerializeToString())
+        settle(contents.model.graph, contents.folder)
+        group_derivatives(model := declared_in(path))
+        return model.SerializeToString(), False
+    if not flat:
+        # A damaged file is worth a look too.
+        with suppress(ModelError):
+            settle(contents.model.graph, contents.folder)
+            if (outline := outlined(declared_in(path))) is not None:
+                return outline.SerializeToString(), True
+    return declared_in(path).SerializeToString() if text_form(path) else path.read_bytes(), False
 
 
 def view(
@@ -97,11 +108,16 @@ def view(
         int, Option("--port", metavar="N", min=0, max=65535, help="0 takes any free port.")
     ] = 0,
     browser: Annotated[bool, Option(help="Open the page in a web browser.")] = True,
+    flat: Annotated[bool, Option("--flat", help="Show all nodes at once, however many.")] = False,
     group: Group = False,
 ) -> None:
-    """Show a model in Netron, served to this machine only."""
+    """Show a model in Netron, served to this machine only.
+
+    A large model opens as a few boxes: forward, backward and update. They hold the model's
+    modules, and those hold the nodes.
+    """
     with progress(f"Reading {model}"):
-        data = _model_bytes(model, group)
+        data, is_nested = _model_bytes(model, flat, group)
     front = "text/html; charset=utf-8", _front_page(model.name)
     pages = {"/": front, "/index.html": front, _MODEL_URL: ("application/octet-stream", data)}
     try:
@@ -113,6 +129,8 @@ def view(
     address = f"http://{_LOOPBACK}:{server.server_port}"
     with server, suppress(KeyboardInterrupt):
         say(f"Showing {model} at {address}")
+        if is_nested:
+            say("Click the \u0192 of a box to open it. --flat shows all nodes at once.")
         say("Order 1 is blue, order 2 orange, higher orders purple. Press Ctrl-C to stop.")
         if browser:
             # A text browser would not return until it has been served.
