@@ -35,8 +35,12 @@ lint: $(VENV)/.has-dev
 	$(BIN)/mypy build/lint/onnxgrad
 	PYTHONPATH=build/lint $(BIN)/lint-imports --no-cache
 
+OPERATOR_TESTS := tests/builder/importer tests/builder/test_operators.py \
+	tests/builder/test_paddle_operators.py tests/gradgen/test_every_operator.py tests/gradgen/test_linalg.py
+
 sweep: $(VENV)/.has-dev
 	$(PYTEST) -q -s -m sweep
+	$(PYTEST) -q -n 2 --low-thresholds $(OPERATOR_TESTS)
 
 differential: $(VENV)/.has-dev
 	$(PYTEST) -q -n 2 -m differential

@@ -17,6 +17,15 @@ import onnxgrad as og
 from support.running import run_model
 
 TOLERANCE = 1e-3
+_FATAL_IF_EMPTY = {
+    "take",
+    *(f"nn.functional.{n}" for n in ("group_norm", "pixel_unshuffle", "unfold")),
+}
+# PyTorch's own second derivatives of these disagree with finite differences of its first.
+_WRONG_PRODUCTS = {f"nn.functional.linear_cross_entropy.{n}" for n in ("chunked", "chunked_none")}
+# Their samples repeat indices, and PyTorch gives a gradient to elements that are overwritten. The
+# variants that end in ".grad" have the same calls without repeats.
+_WRONG_GRADIENTS = {f"nn.functional.max_unpool{rank}d" for rank in (1, 2, 3)}
 
 
 class Sample(NamedTuple):
@@ -49,6 +58,7 @@ def operators():
         op.full_name: op
         for op in op_db
         if op.supports_autograd and torch.float32 in op.supported_backward_dtypes("cpu")
+        if op.full_name not in _WRONG_GRADIENTS
     }
 
 
@@ -60,6 +70,8 @@ def _sample(op, given, label):
     places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
 
     class Call(torch.nn.Module):
+        name = op.full_name
+
         def forward(self, *tensors):
             replaced = dict(zip(places, tensors, strict=True))
             filled = [replaced.get(i, leaf) for i, leaf in enumerate(leaves)]
@@ -87,6 +99,8 @@ def torch_export(module, args, path, exporter, **options):
     """`torch.onnx.export` with the "legacy" or the "dynamo" exporter, as `exported` calls it."""
     import torch
 
+    if exporter == "legacy" and not all(t.numel() for t in args) and module.name in _FATAL_IF_EMPTY:
+        raise ValueError("the exporter would divide by zero, and end the process")
     if exporter == "dynamo":
         options.update(external_data=False, verbose=False)
     torch.onnx.export(module, args, path, dynamo=exporter == "dynamo", **options)
@@ -107,6 +121,9 @@ def _derivatives(ys, xs):
         for side in (ys, xs)
     )
 
+    # PyTorch gives some results no derivative, such as the statistics of a norm.
+    cotangents = [ct * y.requires_grad for ct, y in zip(cotangents, ys, strict=True)]
+
     def pulled(outputs, factors):
         total = sum((y * factor).sum() for y, factor in zip(outputs, factors, strict=True))
         if not total.requires_grad:
@@ -121,7 +138,12 @@ def _derivatives(ys, xs):
 
 
 def _arrays(tensors):
-    return [each.detach().numpy() for each in tensors]
+    return [each.detach().numpy().copy() for each in tensors]
+
+
+def _own(feeds):
+    """ONNX Runtime's BatchNormalization writes over the statistics that it is fed."""
+    return {name: array.copy() for name, array in feeds.items()}
 
 
 def _is_close(actual, expected):
@@ -144,10 +166,12 @@ def exported(sample, export, path):
             ys = sample.module(*tensors)
             cotangents, *groups = _derivatives(ys, list(xs.values()))
             by_name = [g and dict(zip(xs, _arrays(g), strict=True)) for g in groups]
+            if sample.module.name in _WRONG_PRODUCTS:
+                by_name[1] = None
             feeds = dict(zip(names, _arrays(sample.tensors), strict=True))
             export(sample.module, _copies(sample.tensors), str(path), input_names=names)
             model = onnx.load(path)
-            values = run_model(model, feeds)
+            values = run_model(model, _own(feeds))
         except Exception:
             return None
     is_right = xs and len(values) == len(ys) and all(map(_is_close, values, _arrays(ys)))
@@ -169,7 +193,7 @@ def assert_right(case):
         products = og.jvp(gradients, xs, [case.directions[name] for name in names])
     model = og.to_onnx({f"result{i}": t for i, t in enumerate([*gradients, *products])})
     feeds = {**case.feeds, **{f"seed{i}": ct for i, ct in enumerate(case.cotangents)}}
-    results = iter(run_model(model, feeds))
+    results = iter(run_model(model, _own(feeds)))
     for kind, expected in (("gradient", case.gradients), ("Hessian product", case.products)):
         for name in names if expected else ():
             ours, theirs = next(results), expected[name]
