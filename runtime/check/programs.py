@@ -1,9 +1,9 @@
 """The exported models of a check. They share one copy of each large weight."""
 
 import math
-import tempfile
+import weakref
 from collections.abc import Callable, Container, Mapping, Sequence
-from pathlib import Path
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from ...builder.files.storage import Storage
 from ...builder.ir.sizes import is_static
 from ...builder.ir.tensor import Tensor
 from ...builder.ranges import range_of
+from ...export.drafts import scratch_folder
 from ...export.model import Assembled, assemble, stored_bytes
 from ...export.overwriting import overwritten_names
 from ...export.write import write_model
@@ -132,8 +133,9 @@ class Program:
                 initializer.CopyFrom(storage.proto())
                 initializer.name = name
             return Session(model, provider, session_options=options)
-        self._scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
-        path = Path(self._scratch.name, "model.onnx")
+        scratch = ExitStack()
+        weakref.finalize(self, scratch.close)
+        path = scratch.enter_context(scratch_folder()) / "model.onnx"
         write_model(model, stored, path, external_data=True)
         return Session(path, provider, session_options=options)
 
