@@ -28,13 +28,29 @@ class UnknownShape:
     """Stands for the shape of `tensor`, whose rank is unknown, in every Tensor that shares it.
 
     `declared` is the type that a file gives it: the whole type of a sequence or an optional, and
-    for a tensor an unproven hint that only serves to declare it again.
+    for a tensor an unproven hint that only serves to declare it again. `first` is the tensor at
+    which the rank was lost.
     """
 
-    __slots__ = ("declared", "tensor")
+    __slots__ = ("declared", "first", "tensor")
 
     def __init__(self, tensor: Tensor, declared: TypeProto | None = None) -> None:
         self.tensor, self.declared = tensor, declared
+        earlier = (t.dims.first for t in tensor.node.inputs if isinstance(t.dims, UnknownShape))
+        self.first: Tensor = next(earlier, tensor)
+
+    def reason(self) -> str:
+        """Why the rank is unknown, and what to do about it."""
+        node, name = self.first.node, self.first.name or self.first.node.origin.op
+        if node.op.is_feed:
+            return f"the rank of {name!r} is not declared. Give that input a shape in the model."
+        place = f"{node.origin.op} (node {node.origin.name or name!r})"
+        if obstacle := getattr(node.attrs.get("form"), "obstacle", None):
+            return f"the rank after {place} is not known, as onnxgrad cannot read it: {obstacle}"
+        return (
+            f"the rank after {place} is not known before run time. Give that operator explicit "
+            "axes, or fix the sizes of the inputs with og.load(model, shapes=...)."
+        )
 
 
 class _NoLength(ShapeError, TypeError):
@@ -113,11 +129,7 @@ class Tensor:
     def shape(self) -> Shape:
         """Ints and symbolic sizes."""
         if isinstance(self.dims, UnknownShape):
-            source = self.dims.tensor
-            raise UnknownRankError(
-                f"the rank of {source.name or source.node.origin.op!r} is not known before run "
-                "time. Declare its shape, or give the operator that makes it explicit axes."
-            )
+            raise UnknownRankError(self.dims.reason())
         return self.dims
 
     @property

@@ -105,3 +105,9 @@ def test_a_refused_step_names_the_operator_and_not_its_symptom(trainable, tmp_pa
         x = Gather(table, input_ids)  mixed = local.Mystery(x, past_key)  y = MatMul(mixed, w) }""")
     with pytest.raises(og.Error, match=r"^onnxgrad cannot read.*\n  Mystery \(node 'mixed'\)"):
         og.train.save_step(model, tmp_path / "step.onnx", "causal_lm", trainable)
+
+
+def test_a_missing_rank_is_blamed_on_the_operator_that_lost_it():
+    text = "m (float[n, 2] x) => (float[] y) { h = local.Mystery(x)  y = MatMul(h, x) }"
+    with pytest.raises(og.Error, match=r"rank after Mystery \(node 'h'\).*there is no rule"):
+        og.load(parse(text))["y"][:, 0]
