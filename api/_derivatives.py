@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeVar, cast, overload
 from ._conversion import differentiating_in
 from .builder import ops
 from .builder import primitives as P
-from .builder.errors import DTypeError, warn_of_derivative
+from .builder.errors import DTypeError, NotDifferentiableError, warn_of_derivative
 from .builder.ir.tensor import Tensor
 from .builder.ir.trees import entries_for, flat, is_nested, leaves, map_leaves, with_leaves
 from .gradgen import derivatives, matrices
@@ -32,6 +32,10 @@ _AT_A_POINT = """
     Given a function, as in JAX, `{0}(fn, primals, tangents)` takes a tuple of arguments and a tuple
     of their tangents, and returns {1}.
     """
+_ALLOW_UNUSED = """
+        allow_unused: If true, an `x` that `y` was not computed from gets zeros in silence. By
+            default that is a warning for an input or another named value, and else an error.
+"""
 
 
 class _Derivative(Protocol[_Result]):
@@ -78,20 +82,20 @@ def _as_used(ys: Sequence[Tensor], x: Tensor) -> Tensor:
     return x.wide
 
 
-def _warn_if_unrelated(y: Any, x: Any) -> None:
+def _check_related(y: Any, x: Any) -> None:
     ys = flat(y)
     idle = unrelated(ys, [_as_used(ys, each) for each in flat(x)])
     if not idle:
         return
     more = f" and {len(idle) - _MOST_LISTED} more" if len(idle) > _MOST_LISTED else ""
     message = f"y does not depend on {', '.join(map(repr, idle[:_MOST_LISTED]))}{more}"
-    message += ": that derivative is zero."
-    if any(each.node.inputs for each in idle):
-        message += (
-            " Give the very Tensor that y was computed from. An expression such as x[:, 0] makes a "
-            "new one each time, so differentiate with respect to x and index the result."
+    if any(each.node.inputs and each.name is None for each in idle):
+        raise NotDifferentiableError(
+            f"{message}. Give the very Tensor that y was computed from. An expression such as "
+            "x[:, 0] makes a new one each time, so differentiate with respect to x and index the "
+            "result. If you do want zeros, pass allow_unused=True."
         )
-    warn_of_derivative(message)
+    warn_of_derivative(f"{message}: that derivative is zero.")
 
 
 def _variable(value: Any) -> Tensor:
@@ -163,19 +167,19 @@ def _at_a_point(derivative: _Function, with_value: bool = False) -> _Function:
 
 def _public(function: _Function, of_tensors: _Function, of_function: _Function, doc: str) -> Any:
     @functools.wraps(function)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
+    def wrapper(*args: Any, allow_unused: bool = False, **kwargs: Any) -> Any:
         if callable(args[0] if args else kwargs.get("fn")):
             return of_function(*args, **kwargs)
         result = of_tensors(*args, **kwargs)
         given = dict(zip("yx", args, strict=False)) | kwargs
-        _warn_if_unrelated(given["y"], given["x"])
+        if not allow_unused:
+            _check_related(given["y"], given["x"])
         return result
 
     # So that pickle finds it under its name.
     wrapper.__module__ = __name__
-    wrapper.__doc__ = (function.__doc__ or "").replace(
-        "\n    Args:", f"{doc.rstrip()}\n\n    Args:"
-    )
+    text = (function.__doc__ or "").replace("\n    Args:", f"{doc.rstrip()}\n\n    Args:")
+    wrapper.__doc__ = text.replace("\n\n    Returns:", f"{_ALLOW_UNUSED}\n    Returns:")
     return wrapper
 
 

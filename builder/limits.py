@@ -6,6 +6,9 @@ NEWEST_OPSET = 29
 # Graphs grow by a factor of two to three with each order.
 MAX_ORDER = 12
 
+# Nodes between x and y in one derivative. Its result has several times as many, at 1 kB each.
+MAX_NODES = 500_000
+
 # Subgraphs within subgraphs. Each level costs a few Python frames in every transform.
 MAX_NESTING = 24
 

@@ -130,12 +130,18 @@ def constant(x: Tensor) -> Any:
     return first if value.size == 1 or (value == first).all() else None
 
 
+def is_kink(condition: Tensor) -> bool:
+    return source(condition, *VIEWS).node.op is P.Kink
+
+
 def guarded_softmax(node: Node) -> Node | None:
     """The Softmax p, if the node is `where(isnan(p), c, p)`.
 
     PyTorch writes attention so, with c = 0, for the rows in which every key is masked.
     """
     tested = operands(node.inputs[0], P.IsNaN) if node.op is P.Where else ()
-    if not tested or source(tested[0], "alias") is not source(node.inputs[2], "alias"):
+    if not tested or source(tested[0], "alias", "reshape") is not source(
+        node.inputs[2], "alias", "reshape"
+    ):
         return None
-    return node_of(source(tested[0], P.Residual), P.Softmax)
+    return node_of(source(tested[0], P.Residual, "reshape"), P.Softmax)

@@ -1,18 +1,22 @@
-"""Bounds on the elements of float Tensors, and whether they are safe from inf and NaN.
+"""Bounds on the elements of Tensors, and the ways in which they may come to hold inf or NaN.
 
-Weights count as finite, and sums and products of finite numbers do not overflow. What remains are
-poles, roots and exponentials, and feeds that hold inf or NaN on purpose, such as missing labels.
-There a mask must select rather than multiply. Once a feed has passed a sum or a matrix product it
-counts as finite, since an inf would have spread anyway.
+Weights count as finite, and sums and products of finite numbers as not overflowing. That leaves
+two sources: operators with a *pole*, such as a root, a quotient or an exponential that overflows,
+and feeds that hold inf or NaN on purpose, such as missing labels or rows of padding.
+
+Exporters store constants such as an exponent of 2 as scalar weights, so `range_of` reads those.
+That is safe only for deciding whether to guard against 0 * inf: if the weight is changed later,
+a missing guard can give NaN, and never a wrong number. Code that changes a value must use
+`Ranges`, which can leave weights unknown.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from enum import Flag, auto
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from . import match
 from . import primitives as P
 from .dtypes import BOOL, FLOAT16, is_float
 from .ir.node import Node, Primitive, differentiable_inputs
@@ -21,295 +25,213 @@ from .ir.tensor import Tensor
 from .ir.walk import ancestors
 
 
-class Doubt(Flag):
-    """Why a value may not be finite, where it has no pole of its own."""
-
-    NONE = 0
-    # An exponent or a scale that is stored as a weight might be an unusual one.
-    SETTING = auto()
-    # A matrix product or a convolution was given such a value, or one with a pole.
-    SPREAD_SETTING = auto()
-    SPREAD_POLE = auto()
-
-
 class Range(NamedTuple):
-    low: float
-    high: float
+    low: float = -math.inf
+    high: float = math.inf
     # Whether it is finite if the feeds are.
-    finite: bool
-    # Whether an element of a feed reaches it without being summed with others.
+    finite: bool = True
+    # Whether a pole reaches it without passing a matrix product or a convolution.
+    has_pole: bool = False
+    # Whether a float feed reaches it at all, and whether one does so without passing a sum.
+    reads_feed: bool = False
     is_fed: bool = False
-    doubt: Doubt = Doubt.NONE
 
     @property
-    def is_safe(self) -> bool:
-        return self.finite and not self.is_fed
-
-    @property
-    def is_inherited(self) -> bool:
-        """Whether all its doubt has come through a contraction."""
-        return bool(self.doubt) and Doubt.SETTING not in self.doubt
+    def is_clean(self) -> bool:
+        """Whether it is finite for any feeds."""
+        return self.finite and not self.reads_feed
 
 
-ANY = Range(-math.inf, math.inf, True)
-UNSAFE = Range(-math.inf, math.inf, False)
+ANY = Range()
 _LOG_MAX, _LOG_MAX_FLOAT16 = 88, 11
-_TINY = 1e-30
+# What a rule gives for finite operands: the bounds, or None if the result may be inf or NaN.
+_Bounds: TypeAlias = tuple[float, float] | None
+_UNBOUNDED = -math.inf, math.inf
 
 
-def _spanning(numbers: list[float], finite: bool) -> Range:
-    return Range(min(numbers), max(numbers), True) if finite else UNSAFE
+def _union(node: Node, *operands: Range) -> _Bounds:
+    return min(x.low for x in operands), max(x.high for x in operands)
 
 
-def _times(a: Range, b: Range) -> Range:
+def _multiply(node: Node, a: Range, b: Range) -> _Bounds:
     corners = [p * q if p and q else 0 for p in a[:2] for q in b[:2]]
-    return _spanning(corners, a.finite and b.finite)
+    left, right = node.inputs
+    is_square = left is right or (a == b and match.source(left) is match.source(right))
+    return 0 if is_square and node.op is P.Mul else min(corners), max(corners)
 
 
-def _within(low: float, high: float) -> Callable[..., Range]:
-    return lambda node, x: Range(low, high, True) if x.finite else UNSAFE
+def _divide(node: Node, a: Range, b: Range) -> _Bounds:
+    return None if b.low <= 0 <= b.high else _multiply(node, a, Range(1 / b.high, 1 / b.low))
 
 
-def _union(node: Node, *operands: Range) -> Range:
-    return _spanning([n for x in operands for n in x[:2]], all(x.finite for x in operands))
+def _power(node: Node, base: Range, exponent: Range) -> _Bounds:
+    if exponent.low != exponent.high or exponent.low < 0:
+        return None
+    if exponent.low % 2 == 0 or base.low >= 0:
+        return 0, math.inf
+    return None if exponent.low % 1 else _UNBOUNDED
 
 
-def _multiply(node: Node, a: Range, b: Range) -> Range:
-    result = _times(a, b)
-    return result._replace(low=0) if result.finite and node.inputs[0] is node.inputs[1] else result
+def _exp(node: Node, x: Range) -> _Bounds:
+    limit = _LOG_MAX_FLOAT16 if node.outputs[0].dtype == FLOAT16 else _LOG_MAX
+    return (0, math.exp(x.high)) if x.high < limit else None
 
 
-def _divide(node: Node, a: Range, b: Range) -> Range:
-    if b.low <= 0 <= b.high:
-        return UNSAFE
-    return _times(a, Range(1 / b.high, 1 / b.low, b.finite))
+def _sum(node: Node, x: Range, *others: Range) -> _Bounds:
+    return 0 if x.low >= 0 else -math.inf, 0 if x.high <= 0 else math.inf
 
 
-def _power(node: Node, base: Range, exponent: Range) -> Range:
-    if base.finite and _is_setting(node.inputs[1]):
-        return UNSAFE._replace(doubt=Doubt.SETTING)
-    whole = exponent.low == exponent.high and exponent.low >= 0 and exponent.low % 1 == 0
-    if not base.finite or not whole:
-        return UNSAFE
-    return ANY if exponent.low % 2 else Range(0, math.inf, True)
+def _clip(node: Node, x: Range, low: Range, high: Range) -> _Bounds:
+    return min(max(x.low, low.low), high.low), min(max(x.high, low.high), high.high)
 
 
-def _exp(node: Node, x: Range) -> Range:
-    if x.finite and x.high < (_LOG_MAX_FLOAT16 if node.outputs[0].dtype == FLOAT16 else _LOG_MAX):
-        return Range(0, math.exp(x.high), True)
-    scaled = _source(node.inputs[0])
-    is_scaled = scaled.op in (P.Mul, P.Div) and any(map(_is_setting, scaled.inputs))
-    return UNSAFE._replace(doubt=Doubt.SETTING) if x.finite and is_scaled else UNSAFE
+def _within(low: float, high: float) -> Callable[..., _Bounds]:
+    return lambda node, *operands: (low, high)
 
 
-def _sum(node: Node, x: Range) -> Range:
-    terms = _source(node.inputs[0])
-    if terms.op is P.Pow and _is_setting(terms.inputs[1]) and range_of(terms.inputs[0]).finite:
-        # A sum of squares whose exponent is stored as a weight.
-        return ANY
-    return Range(0 if x.low >= 0 else -math.inf, 0 if x.high <= 0 else math.inf, x.finite)
-
-
-def _source(tensor: Tensor) -> Node:
-    while tensor.node.op in (P.Identity, P.Residual, P.Reshape, P.Assume, P.Cast):
-        tensor = tensor.node.inputs[0]
-    return tensor.node
-
-
-def _is_setting(tensor: Tensor) -> bool:
-    return tensor.size == 1 and _source(tensor).op is P.Weight if tensor.has_rank else False
-
-
-def _is_sum(tensor: Tensor) -> bool:
-    node = _source(tensor)
-    while node.op is P.Fused or node.op is P.Div:
-        node = _source(node.inputs[-1 if node.op is P.Fused else 0])
-    return node.op is P.ReduceSum or _operator(node) in ("ReduceMean", "ReduceSum")
-
-
-def _operator(node: Node) -> str | None:
-    return node.attrs["form"].op_type if "form" in node.attrs else None
-
-
-def _root(node: Node, x: Range) -> Range:
-    shifted = _source(node.inputs[0])
-    terms = shifted.inputs if shifted.op is P.Add and x.finite and x.low <= 0 else ()
-    if any(map(_is_setting, terms)) and any(map(_is_sum, terms)):
-        # A normalisation whose epsilon is stored as a weight. It is as doubtful as a feed.
-        return Range(_TINY, math.inf, True, is_fed=True)
-    return Range(x.low**0.5, x.high**0.5, True) if x.finite and x.low >= 0 else UNSAFE
-
-
-def _selection(node: Node, a: Range, b: Range) -> Range:
-    test, _, otherwise = node.inputs
-    # Attention puts zeros in the place of a softmax over only -inf.
-    tested = _source(test)
-    if tested.op is P.IsNaN and _source(tested.inputs[0]) is _source(otherwise):
-        b = Range(0, 1, True) if _source(otherwise).op is P.Softmax else b
-    return _union(node, a, b)
-
-
-def _clipped(node: Node) -> Range:
-    x, low, high = node.inputs
-    if not x.range.finite:
-        return UNSAFE
-    least = x.range.low if low.value is None else max(x.range.low, float(low.value))
-    most = x.range.high if high.value is None else min(x.range.high, float(high.value))
-    known = low.value is not None and high.value is not None and least <= most
-    return Range(least, most, True) if known else ANY
-
-
-def _constant(node: Node) -> Range:
-    array = node.attrs["storage"].array().astype(np.float64)
-    if not array.size:
-        return ANY
-    return _spanning([float(array.min()), float(array.max())], bool(np.isfinite(array).all()))
-
-
-_RULES: dict[Primitive, Callable[..., Range]] = {
-    # A weight may be trained or replaced, so no rewrite may rest on its value.
-    P.Weight: lambda n: ANY,
-    P.Constant: _constant,
-    P.Add: lambda n, a, b: _spanning([a.low + b.low, a.high + b.high], a.finite and b.finite),
-    P.Sub: lambda n, a, b: _spanning([a.low - b.high, a.high - b.low], a.finite and b.finite),
-    P.Neg: lambda n, x: Range(-x.high, -x.low, x.finite),
+# By primitive, by kind, or by the name of an ONNX operator.
+_RULES: dict[Primitive | str | None, Callable[..., _Bounds]] = {
+    **dict.fromkeys(["alias", *match.VIEWS, P.Cast, P.Concat, P.Where], _union),
+    **dict.fromkeys(["leaf", "product", "step"], _within(*_UNBOUNDED)),
+    **dict.fromkeys(["placement", "scatter", "reduction"], _sum),
+    P.Fourier: _within(*_UNBOUNDED),
+    P.Normalize: _within(*_UNBOUNDED),
+    P.Surrogate: _within(*_UNBOUNDED),
+    P.Add: lambda n, a, b: (a.low + b.low, a.high + b.high),
+    P.Sub: lambda n, a, b: (a.low - b.high, a.high - b.low),
+    P.Neg: lambda n, x: (-x.high, -x.low),
     P.Mul: _multiply,
     P.Div: _divide,
     P.Pow: _power,
-    P.ReduceSum: _sum,
-    P.Sqrt: _root,
-    P.Where: _selection,
-    P.Log: lambda n, x: ANY if x.low > 0 else UNSAFE,
+    P.Sqrt: lambda n, x: (x.low**0.5, x.high**0.5) if x.low >= 0 else None,
+    P.Log: lambda n, x: _UNBOUNDED if x.low > 0 else None,
     P.Exp: _exp,
-    P.Max: lambda n, *xs: _union(n, *xs)._replace(low=max(x.low for x in xs)),
-    P.Min: lambda n, *xs: _union(n, *xs)._replace(high=min(x.high for x in xs)),
-    P.Clip: lambda n, x, low, high: _clipped(n),
-    P.Finite: lambda n, x: ANY,
-    **dict.fromkeys([P.Abs, P.Relu, P.Softplus], _within(0, math.inf)),
-    **dict.fromkeys([P.Sin, P.Cos, P.Erf], _within(-1, 1)),
+    P.Max: lambda n, *xs: (max(x.low for x in xs), max(x.high for x in xs)),
+    P.Min: lambda n, *xs: (min(x.low for x in xs), min(x.high for x in xs)),
+    P.Clip: _clip,
+    P.Abs: _within(0, math.inf),
+    P.Relu: _within(0, math.inf),
+    P.Softplus: _within(0, math.inf),
+    P.Sin: _within(-1, 1),
+    P.Cos: _within(-1, 1),
+    P.Erf: _within(-1, 1),
+    P.Atan: _within(-2, 2),
     # ONNX Runtime's Tanh and Sigmoid overshoot by a few units in the last place.
     P.Tanh: _within(-1.001, 1.001),
     P.Sigmoid: _within(-0.001, 1.001),
     P.Logistic: _within(0, 1),
     # A fed mask may leave a row of only -inf.
-    P.Softmax: lambda n, x: Range(0, 1, True) if x.is_safe else UNSAFE,
-    P.LogSoftmax: lambda n, x: Range(-math.inf, 0, True) if x.is_safe else UNSAFE,
-    P.Bypass: lambda n: Range(1, 1, True),
-    **dict.fromkeys(
-        [
-            P.Identity,
-            P.Residual,
-            P.Assume,
-            P.Reshape,
-            P.Transpose,
-            P.Expand,
-            P.Flip,
-            P.Slice,
-            P.Concat,
-        ],
-        _union,
-    ),
-    **dict.fromkeys([P.Take, P.TakeAlong, P.GatherND, P.Cast, P.Refined], _union),
+    P.Softmax: lambda n, x: None if x.is_fed else (0, 1),
+    P.LogSoftmax: lambda n, x: None if x.is_fed else (-math.inf, 0),
+    P.Bypass: _within(1, 1),
 }
-
-_SPREADING = frozenset({P.MatMul, P.Conv, P.ConvInput, P.ConvKernel})
-_SUMMING = _SPREADING | {P.ReduceSum, P.Normalize}
-# These give finite results for finite operands.
-_STAYING_FINITE = _SUMMING | {P.Input, P.Placeholder, P.Pad, P.CumSum, P.Atan, P.Fourier}
-# These pass on no derivative, but they do pass on a NaN.
-_STEPS = frozenset({P.Sign, P.Floor, P.Ceil, P.Round})
-_STAYING_FINITE |= _STEPS | {P.TakeAdd, P.TakeAlongAdd, P.GatherNDAdd, P.Surrogate}
 # Likewise, the ONNX operators that export keeps whole.
 _SUMMING_OPERATORS = frozenset(
     {"Gemm", "Conv", "ConvTranspose", "ReduceSum", "ReduceMean", "AveragePool", "GlobalAveragePool"}
     | {"BatchNormalization", "LayerNormalization", "InstanceNormalization", "GroupNormalization"}
 )
-_STAYING_FINITE_OPERATORS = _SUMMING_OPERATORS | {
-    "MaxPool",
-    "Gelu",
-    "HardSwish",
-    "HardSigmoid",
-    "LeakyRelu",
-}
+for _name in (*_SUMMING_OPERATORS, "MaxPool", "Gelu", "HardSwish", "HardSigmoid", "LeakyRelu"):
+    _RULES[_name] = _sum if _name.startswith("Reduce") else _within(*_UNBOUNDED)
+
+
+def _of_numbers(node: Node) -> Range:
+    array = node.attrs["storage"].array().astype(np.float64)
+    if not np.isfinite(array).all():
+        return Range(finite=False, has_pole=True)
+    return Range(float(array.min()), float(array.max())) if array.size else ANY
 
 
 def _of_integers(tensor: Tensor) -> Range:
     value = tensor.value
     if value is None or value.size != 1:
-        return Range(0, 1, True) if tensor.dtype == BOOL else ANY
-    return Range(*bounds(value.item()), True)
+        return Range(0, 1) if tensor.dtype == BOOL else ANY
+    return Range(*bounds(value.item()))
 
 
-def _of_bodies(node: Node, output: Tensor) -> Range:
-    """Finite if all is that goes in, and what the bodies make of finite values."""
-    results = [t for body in P.bodies_of(node) for t in body.results]
-    if node.op is P.If:
-        position = next(i for i, each in enumerate(node.outputs) if each is output)
-        results = results[position :: len(node.outputs)]
-    else:
-        results += P.LoopParts(node).initial
-    found = list(map(range_of, results))
-    return Range(-math.inf, math.inf, all(r.finite for r in found), any(r.is_fed for r in found))
+def _derived(found: _Bounds, operands: Sequence[Range], is_sum: bool, spreads: bool) -> Range:
+    finite, has_pole, reads_feed, is_fed = found is not None, False, False, False
+    for x in operands:
+        finite, has_pole = finite and x.finite, has_pole or x.has_pole
+        reads_feed, is_fed = reads_feed or x.reads_feed, is_fed or x.is_fed
+    has_pole = found is None or (has_pole and not spreads)
+    low, high = _UNBOUNDED if found is None or has_pole else found
+    return Range(low, high, finite, has_pole, reads_feed, is_fed and not is_sum)
 
 
 def _operands(node: Node) -> Sequence[Tensor]:
-    return node.inputs if node.op in _STEPS else differentiable_inputs(node)
+    # These pass on no derivative, but they do pass on a NaN.
+    is_blind = node.op.kind == "step" or node.op is P.StopGradient
+    return node.inputs if is_blind else differentiable_inputs(node)
 
 
-def _evaluate(node: Node, output: Tensor) -> Range:
-    if not is_float(output.dtype):
-        return _of_integers(output) if output.dtype.kind in "iub" else ANY
-    op = node.op
-    operands: list[Range] = [operand.range for operand in _operands(node)]
-    if op is P.If or op is P.Loop:
-        return _of_bodies(node, output)
-    if op is P.Fused:
-        return next(r for t, r in zip(node.outputs, operands, strict=True) if t is output)
-    result = _applied(node, operands)
-    if result.finite:
-        return result
-    doubt, trusted = Doubt.NONE, list(operands)
-    for position, x in enumerate(operands):
-        if x.finite or not (x.doubt or op in _SPREADING):
-            continue
-        trusted[position] = x._replace(finite=True)
-        spread = (
-            Doubt.SPREAD_SETTING
-            if x.doubt and Doubt.SPREAD_POLE not in x.doubt
-            else Doubt.SPREAD_POLE
-        )
-        doubt |= spread if op in _SPREADING else x.doubt
-    supposed = _applied(node, trusted) if doubt else result
-    if doubt and (supposed.finite or supposed.doubt):
-        return supposed._replace(finite=False, doubt=doubt | supposed.doubt)
-    return result
+class Ranges:
+    """Gives the Range of a Tensor when called.
+
+    Args:
+        may_read: Says of a scalar weight whether its stored value counts.
+        known: Where the results are kept.
+    """
+
+    def __init__(self, may_read: Callable[[Tensor], bool], known: Any = None) -> None:
+        self._may_read, self._known = may_read, {} if known is None else known
+
+    def __call__(self, tensor: Tensor) -> Range:
+        known = self._known
+        if tensor not in known:
+            for node in ancestors([tensor], known, _operands):
+                for output in node.outputs:
+                    known[output] = self._evaluate(node, output)
+        found: Range = known[tensor]
+        return found
+
+    def _never_holds(self, condition: Tensor) -> bool:
+        """This settles the test for an exponent of 0 in the derivative of Pow."""
+        if equal := match.operands(condition, P.Equal):
+            a, b = map(self, equal)
+            return a.high < b.low or b.high < a.low
+        parts = match.operands(condition, P.And)
+        return any(self._never_holds(part) for part in parts if part.node.op is P.Equal)
+
+    def _evaluate(self, node: Node, output: Tensor) -> Range:
+        op = node.op
+        if not is_float(output.dtype):
+            return _of_integers(output) if output.dtype.kind in "iub" else ANY
+        if op is P.Constant or (op is P.Weight and output.size == 1 and self._may_read(output)):
+            return _of_numbers(node)
+        if op is P.Input or op is P.Placeholder:
+            return Range(reads_feed=True, is_fed=True)
+        if op is P.Fused:
+            return self(P.fused_result(output))
+        operands = [self._known[operand] for operand in _operands(node)]
+        if op is P.If or op is P.Loop:
+            # A loop's parameters count as finite, so all that goes into any state matters.
+            loop = P.LoopParts(node) if op is P.Loop else None
+            found = [*P.results_for(output), *([*loop.initial, *loop.next_state] if loop else ())]
+            return _derived(_UNBOUNDED, list(map(self, found)), False, False)
+        if op is P.Finite:
+            return Range(reads_feed=operands[0].reads_feed, is_fed=operands[0].is_fed)
+        if op is P.Where and match.guarded_softmax(node):
+            operands[1] = Range(0, 1)
+        elif op is P.Where and self._never_holds(node.inputs[0]):
+            del operands[0]
+        operator = node.attrs["form"].op_type if "form" in node.attrs else op
+        rule = _RULES.get(operator) or _RULES.get(op.kind)
+        is_sum = operator in _SUMMING_OPERATORS or op in (P.ReduceSum, P.Normalize)
+        spreads = op.summing and op.kind == "product"
+        return _derived(rule and rule(node, *operands), operands, is_sum or spreads, spreads)
 
 
-def _applied(node: Node, operands: list[Range]) -> Range:
-    op, operator = node.op, _operator(node)
-    if op in _RULES:
-        result = _RULES[op](node, *operands)
-    elif operator in ("ReduceMean", "ReduceSum"):
-        result = _sum(node, operands[0])
-    else:
-        stays_finite = op in _STAYING_FINITE or operator in _STAYING_FINITE_OPERATORS
-        result = ANY if stays_finite and all(operand.finite for operand in operands) else UNSAFE
-    if op in _SUMMING or operator in _SUMMING_OPERATORS:
-        is_fed = False
-    else:
-        is_fed = op is P.Input or op is P.Placeholder or any(each.is_fed for each in operands)
-    return Range(result.low, result.high, result.finite, is_fed or result.is_fed, result.doubt)
+class _OnTensors:
+    """Keeps each Range on its Tensor, where it lives exactly as long."""
+
+    def __contains__(self, tensor: Tensor) -> bool:
+        return tensor.range is not None
+
+    def __getitem__(self, tensor: Tensor) -> Any:
+        return tensor.range
+
+    def __setitem__(self, tensor: Tensor, found: Range) -> None:
+        tensor.range = found
 
 
-class _Analysed:
-    def __contains__(self, tensor: object) -> bool:
-        return isinstance(tensor, Tensor) and tensor.range is not None
-
-
-def range_of(tensor: Tensor) -> Range:
-    if tensor.range is None:
-        for node in ancestors([tensor], _Analysed(), _operands):
-            for output in node.outputs:
-                output.range = _evaluate(node, output)
-    result: Range = tensor.range
-    return result
+range_of = Ranges(lambda weight: True, _OnTensors())

@@ -9,6 +9,8 @@ from ..builder import primitives as P
 from ..builder.errors import DTypeError, Error, ModelError
 from ..builder.files.conventions import PRODUCER
 from ..builder.files.description import describe
+from ..builder.files.marks import seal
+from ..builder.files.reclaiming import collecting_seldom
 from ..builder.files.storage import Storage
 from ..builder.graph import Graph, weights_by_name
 from ..builder.ir.tensor import Tensor, graph_of, is_borrowable
@@ -140,6 +142,7 @@ def _header(opsets: Mapping[str, int]) -> ModelProto:
     return ModelProto(producer_name=PRODUCER, opset_import=imports)
 
 
+@collecting_seldom()
 def assemble(
     outputs: Mapping[str, Tensor],
     inputs: Sequence[Tensor | str] | None = None,
@@ -160,9 +163,13 @@ def assemble(
     block.inputs = [value for _, value in fed]
     guard_sizes(emitter, block.inputs)
     used: set[Value | None] = set()
+    spare = emitter.ints(0)
     constants = list(emitter.constants.values())
     constants += block.part_constants(set(constants))
     block.prune(used)
+    if emitter.draws > 1:
+        block.part_random_steps(spare)
+        used.add(spare)
 
     weights = [(t, v) for t, v in emitter.leaves.items() if t.node.op is P.Weight and v in used]
     weights.sort(key=lambda pair: pair[0].node.serial)
@@ -182,6 +189,8 @@ def assemble(
         reused = {name for name, y in outputs.items() if graph._values.get(name) is not y}
         describe(model, initializers, graph._description, reused)
     unshare_statistics(model.graph, initializers)
+    if any(step.mark for step in steps):
+        seal(model.graph, initializers)
     return Assembled(model, initializers)
 
 

@@ -23,9 +23,7 @@ from .passes.memory.recomputation import recomputed
 from .passes.rewriter import Rewriter, Rules
 from .target import Target
 
-_VIEWS = frozenset(
-    {P.Reshape, P.Assume, P.Transpose, P.Expand, P.Cast, P.Identity, P.Residual, P.Fused}
-)
+_NO_WORK = P.Transpose, P.Expand, P.Cast, P.Fused, P.Onnx
 # The kept operators for which ONNX Runtime has a float64 kernel at every opset.
 _FLOAT64_KERNELS = frozenset({"Gemm", "LayerNormalization", "MaxPool", "TopK", "Split", "Einsum"})
 # Kernels that are slower and less accurate than our forms, which their derivatives bring anyway.
@@ -112,7 +110,7 @@ class _Simplifier(Rewriter):
             if node.op is P.Input or not fed.isdisjoint(node.inputs):
                 fed.update(node.outputs)
                 # Work on weights and sizes alone, and finding indices, is cheap to do twice.
-                is_work = node.op not in _VIEWS and node.op is not P.Onnx
+                is_work = node.op.kind not in ("alias", "reshape") and node.op not in _NO_WORK
                 if is_work and node in fused and is_float(node.outputs[-1].dtype):
                     self._opened.add(fused[node])
 

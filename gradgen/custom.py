@@ -1,7 +1,10 @@
 """Derivatives that users state: rules for operators, and gradients for pieces of graph."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from ..builder import ops
@@ -10,7 +13,9 @@ from ..builder.dtypes import as_dtype, is_float
 from ..builder.errors import DTypeError, ShapeError
 from ..builder.ir.node import Origin, Signature, next_serial, originating, scope
 from ..builder.ir.tensor import Tensor
+from ..builder.ir.trees import with_leaves
 from ..builder.ir.walk import ancestors
+from ..builder.limits import MAX_ORDER
 from .rules.foreign import fitted
 
 _Rule = TypeVar("_Rule", bound=Callable[..., Any])
@@ -81,11 +86,49 @@ def _cuts(results: Sequence[Tensor], start: int, arguments: Sequence[Tensor]) ->
     """The results as tensors at which the backward function's graph can be cut off."""
     taken, cuts = set(arguments), []
     for y in results:
-        is_own = y.node.serial > start and y not in taken and len(y.node.outputs) == 1
+        is_own = y.node.serial > start and y not in taken
         is_leaf = not y.node.inputs or P.draws_random(y.node)
         cuts.append(y if is_own and not is_leaf else P.Identity(y))
         taken.add(y)
     return cuts
+
+
+@dataclass
+class _Nesting:
+    """While a backward function is traced: how deep custom gradients may go in it, and how many."""
+
+    levels_left: int
+    calls: int = 0
+
+
+_NESTING = ContextVar[_Nesting | None]("nesting", default=None)
+_MOST_TRACES = 64
+_TOO_DEEP = (
+    "its backward function calls a custom gradient, and those were not followed to this order. "
+    "Call one only once in a backward function, for example on stacked arguments."
+)
+
+
+def _traced(backward: Callable[..., Any], cts: Sequence[Tensor]) -> Any:
+    """What `backward` returns. It may call its own function, as an adjoint solver does.
+
+    Each order of derivative uses one more level of those calls, so the levels are limited.
+    """
+
+    def run(levels_left: int) -> tuple[Any, int]:
+        nesting = _Nesting(levels_left)
+        token = _NESTING.set(nesting)
+        try:
+            return backward(*cts), nesting.calls
+        finally:
+            _NESTING.reset(token)
+
+    if outer := _NESTING.get():
+        return run(outer.levels_left - 1)[0]
+    returned, calls = run(0)
+    if not calls:
+        return returned
+    return run(MAX_ORDER if calls == 1 else max(int(math.log(_MOST_TRACES, calls)), 2))[0]
 
 
 def custom_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -113,8 +156,17 @@ def custom_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
         arguments = [each for each in own if isinstance(each, Tensor)]
         y, results, backward = _results_and_backward(function(*own, **kwargs), name)
         results = _cuts(results, start, arguments)
+        nesting = _NESTING.get()
+        if nesting is not None:
+            nesting.calls += 1
+        if nesting is not None and not nesting.levels_left:
+            lost = (
+                P.LostGradient(t, *arguments, reason=_TOO_DEEP, ignores_arguments=True)
+                for t in results
+            )
+            return with_leaves(y, list(map(P.Surrogate, results, lost)))
         cts = list(map(P.placeholder, results))
-        returned = backward(*cts)
+        returned = _traced(backward, cts)
         pulled = list(returned) if isinstance(returned, list | tuple) else [returned]
         if len(pulled) != len(arguments):
             raise ShapeError(
@@ -136,7 +188,6 @@ def custom_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
         draws = map(P.StopGradient, params[len(arguments) :])
         with originating(scope.origin or Origin(name)):
             twins = P.Custom.bind([*results, *arguments, *draws, *captures], {"gradient": gradient})
-        outputs = list(map(P.Surrogate, results, twins))
-        return outputs[0] if isinstance(y, Tensor) else type(y)(outputs)
+        return with_leaves(y, list(map(P.Surrogate, results, twins)))
 
     return wrapper

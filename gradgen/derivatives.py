@@ -8,21 +8,23 @@ from ..builder import ops
 from ..builder import primitives as P
 from ..builder.dtypes import is_float, tangent_dtype
 from ..builder.errors import DTypeError, Error, ShapeError
+from ..builder.files.reclaiming import collecting_seldom
 from ..builder.ir import sizes
 from ..builder.ir.node import originating, scope
 from ..builder.ir.tensor import Tensor, graph_of, is_borrowable
 from ..builder.ir.values import shape_of, sizes_tensor
-from ..builder.ir.walk import ancestors
-from ..builder.limits import MAX_ORDER
+from ..builder.ir.walk import Older, ancestors
+from ..builder.limits import MAX_NODES, MAX_ORDER
 from ..builder.ops import Operand
+from ..builder.ops.hidden import note_taken_for_constants
 from ..builder.substitution import check_not_bypassed
 from . import rules  # noqa: F401  (fills the tables)
 from .analysis.activity import active_nodes
 from .analysis.dependence import DerivativeOf
 from .registry import Tangent
-from .rules.foreign import forward_mode
+from .rules.foreign import forward_mode, refuse_late_rules
 from .transforms.linearize import linearize, tangent_placeholder, zero_tangent
-from .transforms.masking import masked
+from .transforms.masking import masked, with_unknown
 from .transforms.transpose import transpose
 
 Many = Tensor | Sequence[Tensor]
@@ -57,14 +59,28 @@ def differentiating(
         if any(x.graph not in (*read, None) for x in xs) and read != {None}:
             raise Error("y and x belong to two different graphs. Take both from one Graph.")
         graph_of([*ys, *xs], "a derivative")
-    nodes = ancestors(ys)
-    check_not_bypassed(xs, nodes, "be differentiated in")
+    later = ancestors(ys, Older(xs))
+    check_not_bypassed(xs, later, "be the x of a derivative")
+    if P.USER_RULES:
+        refuse_late_rules(ys, xs)
+    if any(node.op is P.Placeholder for node in later):
+        note_taken_for_constants(ys, xs)
+    nodes, _ = active_nodes(ys, xs, Older(xs))
     order = orders + max((node.origin.order for node in nodes), default=0)
     if order > MAX_ORDER:
-        raise Error(f"a derivative of order {order} is beyond the limit of {MAX_ORDER}.")
+        raise Error(
+            f"this would be a derivative of order {order}, and the limit is {MAX_ORDER}. If the "
+            "earlier derivatives are only meant as values, pass them through og.stop_gradient."
+        )
+    if (size := sum(1 for _ in P.with_bodies(nodes))) > MAX_NODES:
+        raise Error(
+            f"y is computed from x by {size:,} nodes, and a derivative takes at most "
+            f"{MAX_NODES:,}. Each order multiplies the nodes, so use a lower one, or write "
+            "repeated steps with og.scan."
+        )
     origin = DerivativeOf(ys, order)
     origin.recomputes = bool(recompute)
-    with originating(origin):
+    with collecting_seldom(), originating(origin), with_unknown(xs):
         yield order
 
 
@@ -139,8 +155,7 @@ def grad(y: Many, x: Many, cotangent: Any = None, *, recompute: bool = False) ->
             computes the values between them again as the backward pass needs them.
 
     Returns:
-        Tensors that mirror `x`, and can be differentiated again. For an `x` that `y` was not
-        computed from, that is zeros, with a `DerivativeWarning`.
+        Tensors that mirror `x`, and can be differentiated again.
 
     Example:
         >>> x = og.Graph().input("x", "float32", ["n"])

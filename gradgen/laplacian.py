@@ -19,7 +19,7 @@ from ..builder.ir.tensor import Tensor
 from .analysis.activity import active_nodes
 from .analysis.samples import check_independent, check_samples
 from .derivatives import Many, differentiating, finished
-from .matrices import basis, for_each_pair
+from .matrices import Batched, basis, for_each_pair
 from .registry import SLOPE, Tangents, add_tangents
 from .rules.foreign import forward_mode
 from .spelled import restated
@@ -126,7 +126,7 @@ def _directions(x: Tensor, batched: bool, coordinates: Sequence[int] | None) -> 
     return ops.broadcast_to(units, [places.size, *x.shape])
 
 
-def _laplacian(y: Tensor, x: Tensor, batched: bool, coordinates: Sequence[int] | None) -> Tensor:
+def _laplacian(y: Tensor, x: Tensor, batched: Batched, coordinates: Sequence[int] | None) -> Tensor:
     with differentiating([y], [x], orders=2) as order, forward_mode():
         # This also finds, in one message, every operator that is in the way.
         dx = tangent_placeholder(x)
@@ -134,9 +134,9 @@ def _laplacian(y: Tensor, x: Tensor, batched: bool, coordinates: Sequence[int] |
         if batched:
             check_samples(y, x)
             if dy is not None:
-                check_independent(dy, dx)
+                check_independent(dy, dx, batched == "assumed")
         nodes = restated(*active_nodes([y], [x]), {x}, (), order)
-        propagation = _Propagation(nodes, x, _directions(x, batched, coordinates))
+        propagation = _Propagation(nodes, x, _directions(x, bool(batched), coordinates))
         for node in nodes:
             scope.origin = node.origin.derivative(order)
             propagation.visit(node)
@@ -147,14 +147,15 @@ def _laplacian(y: Tensor, x: Tensor, batched: bool, coordinates: Sequence[int] |
 
 
 def laplacian(
-    y: Many, x: Many, batched: bool = False, *, coordinates: Sequence[int] | None = None
+    y: Many, x: Many, batched: Batched = False, *, coordinates: Sequence[int] | None = None
 ) -> Any:
     """The trace of the Hessian of y in x. The Hessian is never formed.
 
     Args:
         y: A float Tensor. A list gives a result for each entry.
         x: Any float value of the graph. A list gives a result for each entry.
-        batched: Axis 0 of both holds independent samples.
+        batched: If true, axis 0 of both holds independent samples, and that is proven. Use
+            "assumed" to vouch for it where it cannot be proven.
         coordinates: Sum over these only, as for space without time. They index the flattened `x`,
             or with `batched` one sample of it.
 
@@ -169,4 +170,4 @@ def laplacian(
         >>> float(og.Session({"l": in_plane}).run({"x": [1, 2, 3]})["l"])
         4.0
     """
-    return for_each_pair(lambda y, x: _laplacian(y, x, bool(batched), coordinates), y, x)
+    return for_each_pair(lambda y, x: _laplacian(y, x, batched, coordinates), y, x)

@@ -19,6 +19,7 @@ from .transforms.masking import masked
 from .transforms.transpose import transpose
 
 Mode: TypeAlias = Literal["auto", "forward", "reverse"]
+Batched: TypeAlias = bool | Literal["assumed"]
 # What a dynamic size counts as when the two modes are weighed.
 _TYPICAL_SIZE = 100
 
@@ -79,8 +80,9 @@ def _on_basis(
 
 
 def _jacobian(
-    y: Tensor, x: Tensor, batched: bool, mode: Mode, chunk_size: int | None, is_checked: bool
+    y: Tensor, x: Tensor, samples: Batched, mode: Mode, chunk_size: int | None, is_checked: bool
 ) -> Tensor:
+    batched = bool(samples)
     with differentiating([y], [x]) as order:
         if batched:
             check_samples(y, x)
@@ -91,7 +93,7 @@ def _jacobian(
         with forward_mode() if is_forward else nullcontext():
             (dy,) = linearize([y], {x: dx}, order=order)
         if dy is not None and batched and not is_checked:
-            check_independent(dy, dx)
+            check_independent(dy, dx, samples == "assumed")
         matrix = None
         if dy is not None and is_forward:
             matrix = ops.moveaxis(_on_basis(dy, dx, batched, chunk_size, True), 0, -1)
@@ -122,14 +124,20 @@ def check_options(mode: Mode, chunk_size: int | None) -> None:
 
 
 def jacobian(
-    y: Many, x: Many, batched: bool = False, *, mode: Mode = "auto", chunk_size: int | None = None
+    y: Many,
+    x: Many,
+    batched: Batched = False,
+    *,
+    mode: Mode = "auto",
+    chunk_size: int | None = None,
 ) -> Any:
     """All first derivatives of y in x.
 
     Args:
         y: A float Tensor. A list gives a result for each entry.
         x: Any float value of the graph. A list gives a result for each entry.
-        batched: Axis 0 of both holds independent samples.
+        batched: If true, axis 0 of both holds independent samples, and that is proven. Use
+            "assumed" to vouch for it where it cannot be proven.
         mode: "forward", "reverse", or "auto" for the one with fewer directions.
         chunk_size: Take that many directions at a time, to bound the memory.
 
@@ -142,18 +150,24 @@ def jacobian(
         [[2.0, 0.0], [0.0, 4.0]]
     """
     check_options(mode, chunk_size)
-    return for_each_pair(lambda y, x: _jacobian(y, x, bool(batched), mode, chunk_size, False), y, x)
+    return for_each_pair(lambda y, x: _jacobian(y, x, batched, mode, chunk_size, False), y, x)
 
 
 def hessian(
-    y: Many, x: Many, batched: bool = False, *, mode: Mode = "auto", chunk_size: int | None = None
+    y: Many,
+    x: Many,
+    batched: Batched = False,
+    *,
+    mode: Mode = "auto",
+    chunk_size: int | None = None,
 ) -> Any:
     """All second derivatives of y in x.
 
     Args:
         y: A float Tensor. A list gives a result for each entry.
         x: Any float value of the graph. A list gives a result for each entry, and no mixed blocks.
-        batched: Axis 0 of both holds independent samples.
+        batched: If true, axis 0 of both holds independent samples, and that is proven. Use
+            "assumed" to vouch for it where it cannot be proven.
         mode: That of the outer derivative, by default "forward".
         chunk_size: Take that many directions at a time, to bound the memory.
 
@@ -169,7 +183,7 @@ def hessian(
     outer: Mode = "forward" if mode == "auto" else mode
 
     def second(y: Tensor, x: Tensor) -> Tensor:
-        first = _jacobian(y, x, bool(batched), "auto", chunk_size, False)
-        return _jacobian(first, x, bool(batched), outer, chunk_size, True)
+        first = _jacobian(y, x, batched, "auto", chunk_size, False)
+        return _jacobian(first, x, batched, outer, chunk_size, True)
 
     return for_each_pair(second, y, x)

@@ -8,11 +8,15 @@ from ..builder import ops
 from ..builder import primitives as P
 from ..builder.errors import DTypeError, ShapeError
 from ..builder.ir import sizes
+from ..builder.ir.node import Node, next_serial, originating, reapply
 from ..builder.ir.sizes import Dim
 from ..builder.ir.tensor import Tensor
 from ..builder.ir.trees import leaves, map_leaves, map_with_prefix
+from ..builder.ir.walk import Older, ancestors
+from ..builder.ops.hidden import refuse_hidden_dependence
 from . import rules  # noqa: F401  (fills the tables)
 from .analysis.activity import active_nodes, value_inputs
+from .registry import BATCH
 from .transforms.batch import batch, item_of
 
 
@@ -23,6 +27,25 @@ def _mapped_first(axis: Any, value: Any) -> Tensor | None:
     if x.ndim == 0:
         raise ShapeError(f"vmap cannot map over {x!r}, which has no axis. Give it None in in_axes.")
     return ops.weakly_typed(ops.moveaxis)(x, ops.as_axis(axis, x.ndim), 0)
+
+
+def _drawn(node: Node, count: Dim) -> Any:
+    with originating(node.origin):
+        at_once = (
+            BATCH[P.Onnx](node, [None] * len(node.inputs), count) if node.op is P.Onnx else None
+        )
+        return at_once or ops.counted_loop(count, lambda i: reapply(node, node.inputs), ())[1]
+
+
+def _draw_for_each(results: list[Tensor], batches: dict[Tensor, Tensor], count: Dim) -> None:
+    """Add to `batches` the random numbers that the function draws without using an item."""
+    mapped = set(batches)
+    for node in ancestors(results, Older(batches)):
+        if not mapped.isdisjoint(value_inputs(node)):
+            mapped.update(node.outputs)
+        elif P.draws_random(node):
+            batches.update(zip(node.outputs, _drawn(node, count), strict=True))
+            mapped.update(node.outputs)
 
 
 def vmap(fn: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
@@ -59,6 +82,7 @@ def vmap(fn: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callabl
         for many in found:
             count = sizes.agree(count, many.shape[0], "the mapped axes of vmap")
         batches: dict[Tensor, Tensor] = {}
+        start = next_serial()
 
         @ops.weakly_typed
         def item(many: Tensor) -> Tensor:
@@ -73,6 +97,9 @@ def vmap(fn: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callabl
         returned = map_leaves(ops.as_weak, fn(*inner, **named))
         results = leaves(returned, "the result of the mapped function")
         results += [y.wide for y in results if y.wide is not None]
+        sources = {one: [many] for one, many in batches.items()}
+        refuse_hidden_dependence(sources, start, "vmap, where a mapped argument")
+        _draw_for_each(results, batches, count)
         stacked = dict(zip(results, batch(results, batches, count), strict=True))
 
         @ops.weakly_typed

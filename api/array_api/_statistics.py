@@ -49,7 +49,7 @@ def var(x: Operand, /, *, axis: Axes = None, correction: Any = 0, keepdims: bool
 
 
 def std(x: Operand, /, *, axis: Axes = None, correction: Any = 0, keepdims: bool = False) -> Tensor:
-    return ops.root_of_squares(var(x, axis=axis, correction=correction, keepdims=keepdims))
+    return ops.sqrt(var(x, axis=axis, correction=correction, keepdims=keepdims))
 
 
 def _with_nan(reduce: Callable[..., Tensor]) -> Callable[..., Tensor]:

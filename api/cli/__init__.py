@@ -1,6 +1,5 @@
 """The command line. Exit status: 0 success, 1 a check failed, 2 bad input."""
 
-import gc
 import io
 import os
 import signal
@@ -85,10 +84,6 @@ def main(args: Sequence[str] | None = None) -> None:
             stream.reconfigure(errors="backslashreplace")
     # Leaving by an exception lets a write clear its drafts away.
     before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    # A growing graph is no garbage, and looking through it as often as by default takes a third of
-    # the time. The library leaves the collector alone, but this process is the command's own.
-    thresholds = gc.get_threshold()
-    gc.set_threshold(100_000)
     try:
         with warnings.catch_warnings(), protecting_reads():
             warnings.showwarning = _show_warning
@@ -99,5 +94,4 @@ def main(args: Sequence[str] | None = None) -> None:
         complain("error", _describe(error))
         sys.exit(2)
     finally:
-        gc.set_threshold(*thresholds)
         signal.signal(signal.SIGTERM, before)

@@ -52,6 +52,9 @@ Group = Annotated[
     bool, Option("--group", help="Group each forward node's derivative into one function.")
 ]
 Batched = Annotated[bool, Option("--batched", help="Axis 0 holds independent samples.")]
+Assumed = Annotated[
+    bool, Option("--assume-independent", help="As --batched, also where that cannot be proven.")
+]
 Sparse = Annotated[
     bool,
     Option("--sparse", help="Add only the entries that can be non-zero, with rows and columns."),
@@ -84,9 +87,10 @@ def _sparse_outputs(name: str, matrix: SparseMatrix) -> Named:
     }
 
 
-def _refuse_both(sparse: bool, batched: bool) -> None:
-    if sparse and batched:
+def _samples(batched: bool, is_assumed: bool, sparse: bool = False) -> matrices.Batched:
+    if sparse and (batched or is_assumed):
         raise Error("--sparse finds independent samples by itself. Leave out --batched.")
+    return "assumed" if is_assumed else batched
 
 
 class Request:
@@ -243,6 +247,7 @@ def jacobian(
     of: Of = None,
     wrt: Wrt = None,
     batched: Batched = False,
+    assume_independent: Assumed = False,
     mode: Annotated[
         ModeName, Option("--mode", help="By default the sizes decide.")
     ] = ModeName.auto,
@@ -258,12 +263,12 @@ def jacobian(
 
     With --sparse, add jacobian_X_values, jacobian_X_rows and jacobian_X_columns.
     """
-    _refuse_both(sparse, batched)
+    samples = _samples(batched, assume_independent, sparse)
     with extending(
         model, output, of, wrt, target, straight_through, prefix, group, shape
     ) as request:
         matrix: Callable[..., Any] = (
-            sparse_jacobian if sparse else partial(matrices.jacobian, batched=batched)
+            sparse_jacobian if sparse else partial(matrices.jacobian, batched=samples)
         )
         request.add_matrices("jacobian", partial(matrix, mode=mode.value, chunk_size=chunk_size))
 
@@ -274,6 +279,7 @@ def hessian(
     of: Of = None,
     wrt: Wrt = None,
     batched: Batched = False,
+    assume_independent: Assumed = False,
     chunk_size: ChunkSize = None,
     sparse: Sparse = False,
     shape: Shapes = None,
@@ -286,12 +292,12 @@ def hessian(
 
     With --sparse, add hessian_X_values, hessian_X_rows and hessian_X_columns.
     """
-    _refuse_both(sparse, batched)
+    samples = _samples(batched, assume_independent, sparse)
     with extending(
         model, output, of, wrt, target, straight_through, prefix, group, shape
     ) as request:
         matrix: Callable[..., Any] = (
-            sparse_hessian if sparse else partial(matrices.hessian, batched=batched)
+            sparse_hessian if sparse else partial(matrices.hessian, batched=samples)
         )
         request.add_matrices("hessian", partial(matrix, chunk_size=chunk_size))
 
@@ -302,6 +308,7 @@ def laplacian(
     of: Of = None,
     wrt: Wrt = None,
     batched: Batched = False,
+    assume_independent: Assumed = False,
     target: Target = TargetName.portable,
     straight_through: StraightThrough = False,
     prefix: Prefix = "",
@@ -316,7 +323,8 @@ def laplacian(
     ] = None,
 ) -> None:
     """Add laplacian_X, the trace of the Hessian, of shape Y."""
+    samples = _samples(batched, assume_independent)
     with extending(model, output, of, wrt, target, straight_through, prefix, group) as request:
         request.add_matrices(
-            "laplacian", lambda y, x: hessian_trace(y, x, batched, coordinates=coordinate or None)
+            "laplacian", lambda y, x: hessian_trace(y, x, samples, coordinates=coordinate or None)
         )

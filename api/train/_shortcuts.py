@@ -12,45 +12,35 @@ from ..builder import ops
 from ..builder import primitives as P
 from ..builder.dtypes import HALVES
 from ..builder.ir.interpreter import Env, Interpreter
-from ..builder.ir.node import Node, Origin, Primitive, originating, scope
+from ..builder.ir.node import Node, Origin, originating, scope
 from ..builder.ir.tensor import Tensor
 from ..builder.ir.values import shape_of
 from ..builder.ir.walk import ancestors
+from ..builder.match import Matcher, guarded_softmax
 from ..builder.ranges import range_of
 
-
-def _maker(tensor: Tensor) -> Node:
-    while tensor.node.op in (P.Identity, P.Assume):
-        tensor = tensor.node.inputs[0]
-    return tensor.node
-
-
-def _operands(op: Primitive, tensor: Tensor) -> Sequence[Tensor]:
-    node = _maker(tensor)
-    return node.inputs if node.op is op else ()
+_SHAPES_ASIDE = Matcher(ignores=lambda node: node.op is P.Assume)
 
 
 def _held(x: Tensor) -> Tensor:
     """x as a constant, still known to be finite if it was."""
-    return P.Finite(P.StopGradient(x)) if range_of(x).finite else P.StopGradient(x)
+    held = P.StopGradient(x, is_passing=True)
+    return P.Finite(held) if range_of(x).finite else held
 
 
 def _scores(weights: Tensor) -> Tensor | None:
     """What `weights` are the softmax of, along their last axis."""
-    node = _maker(weights)
-    return (
-        node.inputs[0] if node.op is P.Softmax and node.attrs["axis"] == weights.ndim - 1 else None
-    )
+    node = _SHAPES_ASIDE.node(weights, P.Softmax)
+    return node.inputs[0] if node and node.attrs["axis"] == weights.ndim - 1 else None
 
 
 def _guarded_scores(weights: Tensor) -> Tensor | None:
     """Likewise under `where(isnan(p), 0, p)`, which PyTorch writes for rows that see no key."""
-    if not (sides := _operands(P.Where, weights)):
+    guard = _SHAPES_ASIDE.node(weights, P.Where)
+    if guard is None or not guarded_softmax(guard):
         return None
-    test, zero, p = sides
-    tested = _operands(P.IsNaN, test)
-    is_guard = bool(tested) and _maker(tested[0]) is _maker(p) and range_of(zero)[:2] == (0, 0)
-    return _scores(p) if is_guard and p.dims == weights.dims else None
+    _, zero, p = guard.inputs
+    return _scores(p) if range_of(zero)[:2] == (0, 0) and p.dims == weights.dims else None
 
 
 def _attended(scores: Tensor, values: Tensor) -> Tensor:
@@ -76,7 +66,7 @@ def _attention(weights: Tensor, values: Tensor) -> Tensor | None:
         return None
     if range_of(scores).finite:
         return _attended(scores, values)
-    terms = _operands(P.Add, scores)
+    terms = _SHAPES_ASIDE.operands(scores, P.Add)
     finite = [range_of(term).finite for term in terms]
     if finite.count(True) != 1:
         return None
@@ -88,10 +78,10 @@ def _attention(weights: Tensor, values: Tensor) -> Tensor | None:
 
 
 def _log_likelihood(log_p: Tensor, index: Tensor, axis: int) -> Tensor | None:
-    node = _maker(log_p)
+    node = _SHAPES_ASIDE.node(log_p, P.LogSoftmax)
     others = (index.shape[:axis], index.shape[axis + 1 :])
     is_one_each = index.shape[axis] == 1 and others == (log_p.shape[:axis], log_p.shape[axis + 1 :])
-    if node.op is not P.LogSoftmax or node.attrs["axis"] != axis or not is_one_each:
+    if node is None or node.attrs["axis"] != axis or not is_one_each:
         return None
 
     def less_at_label(x: Tensor, amount: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper
 
 from ..dtypes import to_onnx_type
-from .conventions import FORWARD_KEY, ORDER_KEY
+from .conventions import FORWARD_KEY, MARK_KEY, ORDER_KEY
 from .storage import Storage
 
 
@@ -18,7 +18,8 @@ def _copy_notes(source: Any, target: Any, *more: str) -> None:
             setattr(target, field, value)
     # The checker refuses a key that repeats.
     entries = {entry.key: entry for entry in source.metadata_props}
-    target.metadata_props.extend(e for k, e in entries.items() if k not in (ORDER_KEY, FORWARD_KEY))
+    ours = ORDER_KEY, FORWARD_KEY, MARK_KEY
+    target.metadata_props.extend(entry for key, entry in entries.items() if key not in ours)
 
 
 def _copy_value_notes(source: ValueInfoProto, target: ValueInfoProto) -> None:

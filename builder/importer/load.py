@@ -13,7 +13,9 @@ from ..dtypes import CONTAINER, FLOAT32, FLOAT64, DType, as_dtype, from_onnx_typ
 from ..errors import DTypeError, ModelError
 from ..files.conventions import CONSTANT_PREFIX, NOT_SIZE_NAMES, PRODUCER
 from ..files.description import description_of, structure_digest
+from ..files.marks import unseal
 from ..files.reading import Source, read
+from ..files.reclaiming import collecting_seldom
 from ..files.storage import Storage
 from ..files.structure import inline_functions, settle
 from ..graph import Graph
@@ -72,6 +74,7 @@ def load(
     straight_through: bool = False,
     dtype: DTypeLike | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
+    marks: bool = True,
 ) -> Graph:
     """Read a model of opset 7 or later.
 
@@ -83,6 +86,8 @@ def load(
         dtype: "float64" or "float32", for all float inputs, weights and values. By default each
             keeps the dtype that it has in the file.
         shapes: By name, the shapes of inputs whose dynamic sizes are to be fixed.
+        marks: If false, ignore what onnxgrad noted in a file that it wrote, such as the places of
+            `stop_gradient` and `custom_gradient`, and differentiate the operators as they stand.
 
     Returns:
         A Graph, in which `g[name]` is any input, weight, intermediate value or output.
@@ -96,12 +101,13 @@ def load(
     wanted = None if dtype is None else as_dtype(dtype)
     if wanted is not None and wanted not in (FLOAT32, FLOAT64):
         raise DTypeError(f"a model loads in its own dtypes, float32 or float64, not in {wanted}.")
-    with recording_reads(), P.straight_through(straight_through):
+    with collecting_seldom(), recording_reads(), P.straight_through(straight_through):
         model, weights, folder = read(source)
         _opsets(model)
         if model.functions:
             model = inline_functions(model)
         settle(model.graph, folder)
+        unseal(model.graph, weights, keep=marks)
         fed = (info for info in model.graph.input if info.name not in weights)
         declared = {info.name: _declared_dims(info.type) for info in fed}
         names = SizeNames(with_shapes(declared, shapes or {}), bind=model.producer_name == PRODUCER)

@@ -19,11 +19,13 @@ from .. import primitives as P
 from ..errors import Error, ModelError, UnknownRankError
 from ..files.conventions import FORWARD_KEY, ORDER_KEY
 from ..files.description import notes_of
+from ..files.marks import Mark, mark_of
 from ..files.storage import ProtoStorage
 from ..ir.node import Origin, next_serial, originating, scope
 from ..ir.tensor import Tensor, UnknownShape
 from ..limits import NEWEST_OPSET
 from ..primitives import attribute_value as attribute_value
+from .marks import restored
 from .ranks import with_required_ranks
 from .registry import CONSTANT_OPS, IMPORTERS, Importer, NodeInfo, Unsupported
 from .size_names import SizeNames
@@ -125,6 +127,8 @@ class Namespace:
         self.strict, self.inner = strict, inner
         # The nodes of this graph and of those around it, from which a value can be built again.
         self.protos: tuple[Sequence[NodeProto], ...] = ()
+        # That of the node which is being built.
+        self.mark: Mark | None = None
 
     def lookup(self, name: str) -> Tensor:
         if name not in self.values:
@@ -163,7 +167,12 @@ class Namespace:
                 domain = node.domain
                 call = Call(op_type, "" if domain == "ai.onnx" else domain, inputs, node.attribute)
                 start = next_serial()
-                for name, result in zip(names, self.apply(call, names), strict=True):
+                mark = self.mark = mark_of(node) if node.metadata_props else None
+                results = self.apply(call, names)
+                if mark and results[0] is not None:
+                    operands = list(map(self.lookup, mark.operands or ()))
+                    results[0] = restored(mark, results[0], operands, values.values())
+                for name, result in zip(names, results, strict=True):
                     if result is not None:
                         if not self.inner:
                             if result.node.serial < start or result.name is not None:
@@ -194,6 +203,8 @@ class Namespace:
             elif call.op_type == "Cast":
                 raise UnknownRankError("the type of its input is not known.")
             results = self._equivalent(call, entry, opset, present)
+            if not self.inner and scope.origin is not None and scope.origin.op == call.op_type:
+                scope.origin.decomposed = call.domain, call.op_type
             if results is not None:
                 is_kept = entry is None or entry.keep
                 if is_kept and not self.inner and call.can_be_kept:

@@ -53,10 +53,21 @@ next_serial = itertools.count(step=2).__next__
 class Origin:
     """Provenance: the forward node that a node stands for, or is a derivative of.
 
-    It gives names and messages. No derivative depends on it.
+    It gives names and messages, and carries a few notes that must follow a node through every
+    transform. Those can steer export or cause a refusal, but no derivative depends on them.
     """
 
-    __slots__ = ("built_on", "forward", "name", "notes", "op", "order", "recomputes", "source")
+    __slots__ = (
+        "built_on",
+        "decomposed",
+        "forward",
+        "name",
+        "notes",
+        "op",
+        "order",
+        "recomputes",
+        "source",
+    )
 
     def __init__(self, op: str, name: str = "", order: int = 0, forward: Origin | None = None):
         self.op, self.name, self.order, self.forward = op, name, order, forward
@@ -64,6 +75,8 @@ class Origin:
         self.recomputes = False
         # The description and metadata that the file gave the node, as a serialized NodeProto.
         self.notes = b""
+        # The domain and name of its ONNX operator, if that got its built-in derivative.
+        self.decomposed: tuple[str, str] | None = None
         # The module or parameter that the exporter noted for it.
         self.source: Any = None
         # The tensors whose values set shapes or axes in the call or the load that made the node.

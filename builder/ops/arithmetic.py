@@ -306,7 +306,7 @@ def hypot(x: Operand, y: Operand) -> Tensor:
         y: The other.
 
     Returns:
-        The hypotenuse. At the origin its derivatives are 0.
+        The hypotenuse. At the origin its gradient is 0, and its Hessian NaN.
 
     Example:
         >>> x = og.Graph().input("x", "float32", [2])
@@ -318,15 +318,11 @@ def hypot(x: Operand, y: Operand) -> Tensor:
     # A power of two divides exactly, and has no derivative in a saved file either.
     limit = float(np.finfo(a.dtype).max) ** 0.25
     larger, step = maximum(abs(a), abs(b)), 2.0 ** (np.finfo(a.dtype).maxexp * 11 // 16)
-    scale = where(larger > limit, step, where(larger < 1 / limit, 1 / step, constant(1, a.dtype)))
-    length = root_of_squares(square(a / scale) + square(b / scale)) * scale
-    return astype(where(isinf(a) | isinf(b), math.inf, length), x.dtype)
-
-
-def root_of_squares(squares: Tensor) -> Tensor:
-    """The root of a sum of squares. At 0 its subgradient of least norm is 0."""
-    at_zero = equal(squares, 0)
-    return where(at_zero, 0, sqrt(where(at_zero, 1, squares)))
+    is_tiny = (larger < 1 / limit) & (larger > 0)
+    scale = where(larger > limit, step, where(is_tiny, 1 / step, constant(1, a.dtype)))
+    # An infinite leg wins even over NaN.
+    a, b = (where(P.Kink(isinf(a) | isinf(b)), math.inf, leg) for leg in (a, b))
+    return astype(sqrt(square(a / scale) + square(b / scale)) * scale, x.dtype)
 
 
 def widened(x: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from ..ir.node import Tensors
 from ..ir.tensor import Tensor
 from ..ir.values import known_array
 from .creation import zeros
+from .hidden import refuse_hidden_dependence
 from .operands import Operand, as_bool, as_index, constant
 from .shaping import concatenate, expand_dims, reshape
 
@@ -46,6 +47,9 @@ def general_loop(
 def _bound(
     limit: Tensor, go: Tensor, initial: Sequence[Tensor], body: Any
 ) -> tuple[Tensors, Tensors]:
+    states = zip(body.params[1:], initial, body.results[1:], strict=False)
+    sources = {state: values for state, *values in states}
+    refuse_hidden_dependence(sources, body.start, "a loop whose state")
     return _final_and_stacked(P.Loop.bind((limit, go, *initial, *body.captures), {"body": body}))
 
 

@@ -17,7 +17,7 @@ from .arithmetic import (
     logaddexp,
     maximum,
     multiply,
-    root_of_squares,
+    sqrt,
     stop_gradient,
     where,
     widened,
@@ -101,14 +101,14 @@ def var(x: Operand, axis: Axes = None, ddof: int = 0, keepdims: bool = False) ->
 
 def std(x: Operand, axis: Axes = None, ddof: int = 0, keepdims: bool = False) -> Tensor:
     """The standard deviation."""
-    return root_of_squares(var(x, axis, ddof, keepdims))
+    return sqrt(var(x, axis, ddof, keepdims))
 
 
 def norm(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The Euclidean norm over `axis`, or over all axes. Its gradient at 0 is 0."""
     x = as_float(x, "norm")
     wide = widened(x)
-    return astype(root_of_squares(sum(wide * wide, axis, keepdims)), x.dtype)
+    return astype(sqrt(sum(wide * wide, axis, keepdims)), x.dtype)
 
 
 def logsumexp(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:

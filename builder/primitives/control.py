@@ -1,7 +1,7 @@
 """If and Loop, whose bodies are closed graphs with explicit captures."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -48,7 +48,7 @@ class Body:
     def __init__(self, start: int, params: Tensors, results: Tensors) -> None:
         self.start, self.params, self.results = start, params, results
         self._params = frozenset(params)
-        self.nodes = [node for node in ancestors(results, self) if node.outputs[0] not in self]
+        self.nodes = ancestors(results, self)
         read = [*(operand for node in self.nodes for operand in node.inputs), *results]
         self.captures = tuple(dict.fromkeys(t for t in read if self._is_outer(t)))
 
@@ -312,10 +312,28 @@ def bodies_of(node: Node) -> tuple[Body, ...]:
     return (node.attrs["body"],) if "body" in node.attrs else bodies
 
 
+def with_bodies(nodes: Iterable[Node]) -> Iterator[Node]:
+    """The nodes, each followed by all that is inside it."""
+    for node in nodes:
+        yield node
+        for body in bodies_of(node) if node.op.multiple_results else ():
+            yield from with_bodies(body.nodes)
+
+
+def results_for(output: Tensor) -> list[Tensor]:
+    """The tensors whose elements an output of an If or a Loop may hold."""
+    node = output.node
+    position = [each is output for each in node.outputs].index(True)
+    if node.op is If:
+        return [body.results[position] for body in node.attrs["branches"]]
+    parts = LoopParts(node)
+    states = [list(pair) for pair in zip(parts.initial, parts.next_state, strict=True)]
+    rows = [[row] for row in parts.rows]
+    return LoopOutputs([parts.body.params[0]], states, rows, states).flat()[position]
+
+
 def draws_random(node: Node) -> bool:
-    if node.op is Onnx and node.attrs["form"].is_random:
-        return True
-    return any(draws_random(inner) for body in bodies_of(node) for inner in body.nodes)
+    return any(each.op is Onnx and each.attrs["form"].is_random for each in with_bodies([node]))
 
 
 def trace_step(

@@ -14,7 +14,9 @@ from typing import Any
 from ..errors import NotDifferentiableError
 from ..ir.node import Node, Primitive, Signature, Tensors, scope
 from ..ir.tensor import Tensor
+from ..ir.values import Sizes
 from .control import Body
+from .elementwise import StopGradient
 
 _straight_through = ContextVar("straight_through", default=False)
 
@@ -40,6 +42,9 @@ def _like_first(x: Tensor, *others: Tensor, **attrs: Any) -> Signature:
 # Rounding(x, *causes, allowed): x passes its derivative on under the straight-through estimator.
 # Without it, a derivative that reaches x or a cause is refused.
 Rounding = Primitive("Rounding", _like_first)
+# LostGradient(y, *causes, reason, ignores_arguments): y has a custom gradient whose backward
+# function is not at hand. A derivative that reaches it or a cause is refused.
+LostGradient = Primitive("LostGradient", _like_first)
 # Contents(sequence, *parts, layout): the tensors that a sequence or an optional is known to hold.
 Contents = Primitive("Contents", _like_first, differentiable=slice(1, None))
 
@@ -64,6 +69,13 @@ class CustomGradient:
     @property
     def results(self) -> int:
         return len(self.forward.results)
+
+    @property
+    def ignores_arguments(self) -> bool:
+        """Whether an argument gets a gradient though no result is computed from its elements."""
+        nodes = (node for node in self.forward.nodes if node.op not in (Sizes, StopGradient))
+        used = {*self.forward.results, *(operand for node in nodes for operand in node.inputs)}
+        return not used.issuperset(self.forward.params[slot] for slot in self.differentiable)
 
     def inline(self, body: Body, operands: Tensors, *more: Tensor) -> Tensors:
         """Build either body on (*arguments, *draws, *captures)."""

@@ -67,7 +67,7 @@ def _predicate(name: str, fold: Any, on_sizes: Any = None, **traits: Any) -> Pri
     return Primitive(name, _boolean, fold=fold, elementwise=True, piecewise=True, **traits)
 
 
-def _unchanged(x: Array, *others: Array) -> Array:
+def _unchanged(x: Array, *others: Array, **attrs: Any) -> Array:
     return x
 
 
@@ -103,9 +103,13 @@ def _step(name: str, fold: Any) -> Primitive:
 
 
 Identity = _alias("Identity", fold_sizes=_unchanged, linear=True)
+# A file keeps it as a mark, unless it has the attribute `is_passing`.
 StopGradient = _alias("StopGradient", fold_sizes=_unchanged, differentiable=_NOTHING)
 # The identity, and a promise that the operand is finite where its inputs are meaningful.
 Finite = _alias("Finite", linear=True)
+# The identity on a condition that chooses between the pieces of one function, as Relu's does. Such
+# a function passes a NaN on, so a Where on this condition need not keep one out.
+Kink = _alias("Kink", differentiable=_NOTHING)
 # The value of the first operand with the derivative of the second.
 Surrogate = Primitive(
     "Surrogate", lambda value, smooth: _same(value), kind="alias", differentiable=slice(1, 2)

@@ -10,7 +10,7 @@ from ..ir.tensor import Tensor
 from ..limits import MAX_FOLDED_ELEMENTS
 
 
-def _declared(dtype: DType, dims: Any) -> list[Signature]:
+def _declared(dtype: DType, dims: Any, **notes: Any) -> list[Signature]:
     return [(dtype, dims)]
 
 
@@ -46,7 +46,8 @@ def weight(storage: Storage) -> Tensor:
 
 
 def placeholder(like: Tensor, dtype: DType | None = None, dims: Any = ...) -> Tensor:
-    attrs = {"dtype": like.dtype if dtype is None else dtype}
+    # `ops/hidden.py` fills the set with the Tensors that derivatives take it to be independent of.
+    attrs = {"dtype": like.dtype if dtype is None else dtype, "independent_of": set()}
     (tensor,) = Placeholder.build((), {**attrs, "dims": like.dims if dims is ... else dims})
     tensor.graph, tensor.is_fed = like.graph, like.is_fed
     return tensor

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
@@ -31,6 +32,9 @@ class Emitter:
         # The opsets that suit each step which was kept in its ONNX form.
         self.versions: dict[Versioned, None] = {}
         self.leaves: dict[Tensor, Value] = {}
+        # How many random nodes have been written, and how often each of those with a seed.
+        self.draws = 0
+        self.seeded: Counter[Any] = Counter()
         self.sizes = SizeSteps(self)
         self._values: dict[Tensor, Value] = {}
         self.constants: dict[Any, Value] = {}
@@ -106,7 +110,11 @@ class Emitter:
         outer = self.live, self.origin
         self.live = live
         for node in nodes:
-            if node.op in _ON_DEMAND or live.isdisjoint(node.outputs):
+            if (
+                node.op.kind == "leaf"
+                or node.op in (P.Constant, P.Sizes)
+                or live.isdisjoint(node.outputs)
+            ):
                 continue
             self.origin = node.origin
             results = self._forms[node.op](self, node)
@@ -138,6 +146,3 @@ class Emitter:
             own.discard(value)
             value.tensor = tensor
             self.block.outputs.append(value)
-
-
-_ON_DEMAND = frozenset({P.Input, P.Weight, P.Constant, P.Sizes, P.Placeholder})

@@ -1,25 +1,27 @@
 """The ONNX form of each primitive that lowering leaves."""
 
+import zlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import compress
 from typing import Any
 
 import numpy as np
-from onnx import numpy_helper
+from onnx import AttributeProto, numpy_helper
 
+from ...builder import match
 from ...builder import primitives as P
 from ...builder.dtypes import BOOL, FLOAT32, FLOAT64, is_float, to_onnx_type
-from ...builder.files.conventions import PLAIN_BRANCH
+from ...builder.files.marks import PLAIN_BRANCH, PROVEN_LOOP, Mark
 from ...builder.ir import sizes
 from ...builder.ir.node import Node, Primitive
 from ...builder.ir.sizes import Dim, Shape
 from ...builder.ir.tensor import Tensor
 from ...builder.ir.values import elements
-from ...builder.ranges import range_of
 from ..opsets import versioned
 from ..passes.kernel import Kernel, kernel_inputs
 from ..passes.lower.sums import may_sum_nothing
-from ..passes.tables import operands_of
+from ..passes.marks import Marked
 from ..passes.tune.settings import Usual
 from .emitter import EmitRule, Emitter
 from .liveness import live_in_loop, live_tensors
@@ -87,7 +89,7 @@ def _matrix_product(e: Emitter, node: Node) -> Value:
     if node.origin.order and y.has_rank and y.ndim == 2 and may_sum_nothing(y, a):
         # As for a weight, given an empty batch. WebGPU's MatMul would end the process.
         flags = {f: 1 for f, x in (("transA", a), ("transB", b)) if x.node.op is P.Transpose}
-        return e.op("Gemm", *((operands_of(P.Transpose, x) or [x])[0] for x in (a, b)), **flags)
+        return e.op("Gemm", *((match.operands(x, P.Transpose) or [x])[0] for x in (a, b)), **flags)
     return e.op("MatMul", a, b)
 
 
@@ -98,7 +100,7 @@ def _power(e: Emitter, node: Node) -> Value:
     # ONNX Runtime fuses Sub, Pow, ReduceMean ... into LayerNormalization whatever the exponent.
     # It deletes an Identity first, and keeps a Sum of one operand.
     may_fuse = x.node.op is P.Sub and x.dtype == FLOAT32 and node.origin.order == 0
-    return e.op("Sum", result) if may_fuse and range_of(exponent)[:2] != (2, 2) else result
+    return e.op("Sum", result) if may_fuse and match.constant(exponent) != 2 else result
 
 
 @_form(P.Div)
@@ -113,9 +115,31 @@ def _divide(e: Emitter, node: Node) -> Value:
     return e.op("Div", a, b)
 
 
-@_form(P.Assume, P.Finite, Usual)
+@_form(P.Assume, P.Finite, P.Kink, Usual)
 def _operand(e: Emitter, node: Node) -> Value:
     return e.value(node.inputs[0])
+
+
+@_form(Marked)
+def _marked(e: Emitter, node: Node) -> Sequence[Value | None]:
+    (y, *operands), function = node.inputs, node.attrs["function"]
+    value, steps = e.value(y), e.block.steps
+    if function is None or not e.live.issuperset(operands):
+        return [value]
+    # A mark without operands changes a derivative, so no other use of the value may see it.
+    is_free = operands and steps and steps[-1].outputs == [value] and not steps[-1].mark
+    step = steps[-1] if is_free else e.step("Identity", [value], [True], {})
+    step.mark = Mark(function, dict(node.attrs["attributes"]), list(map(e.value, operands)) or None)
+    return step.outputs
+
+
+@_form(P.Where)
+def _where(e: Emitter, node: Node) -> Value:
+    count = len(e.block.steps)
+    value = e.op("Where", *node.inputs)
+    if match.is_kink(node.inputs[0]) and len(e.block.steps) > count:
+        e.block.steps[-1].mark = Mark(P.Kink.name)
+    return value
 
 
 @_form(P.Cast)
@@ -240,6 +264,16 @@ def _cumsum(e: Emitter, node: Node) -> Value:
     return e.op("CumSum", *node.inputs, e.ints(node.attrs["axis"]), **flags)
 
 
+def _vary_seed(seed: AttributeProto, uses: Counter[Any], name: str) -> None:
+    """Each call of a model copies its nodes, and copies with one seed would draw alike."""
+    key = name, seed.i, seed.f
+    if uses[key] and seed.type == seed.INT:
+        seed.i = zlib.crc32(repr((key, uses[key])).encode())
+    elif uses[key]:
+        seed.f = zlib.crc32(repr((key, uses[key])).encode()) % 2**24
+    uses[key] += 1
+
+
 @_form(P.Onnx, Kernel)
 def _kept(e: Emitter, node: Node) -> Sequence[Value | None]:
     written = versioned(node)
@@ -249,6 +283,9 @@ def _kept(e: Emitter, node: Node) -> Sequence[Value | None]:
 
     def write() -> Any:
         attrs = {attribute.name: attribute for attribute in form.attribute_protos()}
+        e.draws += form.is_random
+        if form.is_random and "seed" in attrs and node.origin.name:
+            _vary_seed(attrs["seed"], e.seeded, node.origin.name)
         step = e.step(form.op_type, inputs, form.outputs, attrs)
         step.domain = form.domain
         return [output for output in step.outputs if output is not None]
@@ -268,9 +305,9 @@ def _if(e: Emitter, node: Node) -> Sequence[Value | None]:
         with e.subgraph() as blocks[name]:
             e.emit(body.nodes, live_tensors(body.nodes, results))
             e.set_outputs([(result, e.value(result), node.origin) for result in results])
-    if node.inputs[0].node.op is Usual:
-        blocks["else_branch"].name = PLAIN_BRANCH
-    outputs = iter(e.step("If", [condition], [True] * sum(flags), blocks).outputs)
+    step = e.step("If", [condition], [True] * sum(flags), blocks)
+    step.mark = Mark(PLAIN_BRANCH) if node.inputs[0].node.op is Usual else None
+    outputs = iter(step.outputs)
     return [next(outputs) if flag else None for flag in flags]
 
 
@@ -325,6 +362,8 @@ def _loop(e: Emitter, node: Node) -> Sequence[Value | None]:
         e.set_outputs([(result, e.value(result), node.origin) for result in results])
     present = [*compress(parts.final, flags), *rows]
     step = e.step("Loop", inputs, [True] * len(present), {"body": block})
+    if any(t.has_rank and not sizes.is_static(t.shape) for t in compress(parts.state, flags)):
+        step.mark = Mark(PROVEN_LOOP)
     values = dict(zip(present, step.outputs, strict=True))
     for stacked in rows:
         values[stacked] = _with_row_shape(e, stacked, values[stacked])

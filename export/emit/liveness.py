@@ -8,6 +8,7 @@ from ...builder.ir.node import Node
 from ...builder.ir.sizes import Dim, leaves_of
 from ...builder.ir.tensor import Tensor
 from ..passes.kernel import Kernel, kernel_inputs
+from ..passes.marks import Marked
 
 
 def live_tensors(nodes: Sequence[Node], outputs: Iterable[Tensor]) -> set[Tensor]:
@@ -34,7 +35,7 @@ def _needs(node: Node, live: set[Tensor]) -> Iterable[Tensor]:
         return [*node.inputs, *_defining([total - size for total, size in pairs])]
     if op is Kernel:
         return kernel_inputs(node)
-    if op is P.Assume:
+    if op is P.Assume or op is Marked:
         return node.inputs[:1]
     if op is P.If:
         flags = [output in live for output in node.outputs]

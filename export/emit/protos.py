@@ -8,6 +8,7 @@ from onnx import AttributeProto, GraphProto, TypeProto, helper
 
 from ...builder import primitives as P
 from ...builder.files.conventions import FORWARD_KEY, ORDER_KEY
+from ...builder.files.marks import add_mark
 from ...builder.ir.node import Origin
 from ...builder.ir.sizes import Dim, Leaf, Size, leaves_of
 from ...builder.ir.tensor import Tensor, UnknownShape
@@ -105,7 +106,7 @@ class GraphWriter:
         for name, value in step.attrs.items():
             if isinstance(value, Block):
                 attribute = node.attribute.add(name=name, type=AttributeProto.GRAPH)
-                self.write(attribute.g, value, value.name or f"{step.name}/{name}")
+                self.write(attribute.g, value, f"{step.name}/{name}")
             else:
                 node.attribute.append(self._attribute(name, value))
         if step.origin.order:
@@ -113,6 +114,9 @@ class GraphWriter:
             node.metadata_props.add(key=FORWARD_KEY, value=self._forward_names[step.origin])
         elif step.origin.notes and step.name == self._forward_names[step.origin]:
             node.MergeFromString(step.origin.notes)
+        if step.mark:
+            names = step.mark.operands and [value.name for value in step.mark.operands]
+            add_mark(node, step.mark._replace(operands=names))
 
     def _attribute(self, name: str, value: Any) -> AttributeProto:
         if isinstance(value, AttributeProto):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from ...builder.files.marks import Mark
 from ...builder.files.storage import Storage
 from ...builder.ir.node import Origin
 from ...builder.ir.tensor import Tensor
@@ -29,7 +30,7 @@ class Value:
 class Step:
     """An ONNX node. An attribute is a Python value, an AttributeProto or a Block."""
 
-    __slots__ = ("attrs", "domain", "inputs", "name", "op_type", "origin", "outputs")
+    __slots__ = ("attrs", "domain", "inputs", "mark", "name", "op_type", "origin", "outputs")
 
     def __init__(
         self,
@@ -42,6 +43,8 @@ class Step:
         self.op_type, self.inputs, self.outputs = op_type, inputs, outputs
         self.attrs, self.origin = attrs, origin
         self.domain = self.name = ""
+        # Its operands are Values.
+        self.mark: Mark | None = None
 
     def blocks(self) -> list[Block]:
         return [value for value in self.attrs.values() if isinstance(value, Block)]
@@ -54,7 +57,6 @@ class Block:
     inputs: list[Value] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
-    name: str = ""
 
     def prune(self, used: set[Value | None]) -> None:
         """Drop the steps that no output needs, and add what the others read to `used`."""
@@ -86,6 +88,22 @@ class Block:
             made += own.values()
         return made
 
+    def part_random_steps(self, spare: Value) -> None:
+        """Give each random step without a seed a position that none in another block has.
+
+        ONNX Runtime seeds it with the time and its position in its own graph, so two such steps in
+        two bodies would draw alike. Copies of `spare` that nothing uses fill the gaps.
+        """
+        taken: set[int] = set()
+        for block in [self, *(block for step in self.all_steps() for block in step.blocks())]:
+            steps, block.steps = block.steps, []
+            for step in steps:
+                if _is_seeded_by_position(step):
+                    while len(block.steps) in taken:
+                        block.steps.append(Step("Identity", [spare], [Value()], {}, step.origin))
+                    taken.add(len(block.steps))
+                block.steps.append(step)
+
     def all_steps(self) -> list[Step]:
         """The steps of this block and of those within it."""
         found = []
@@ -94,6 +112,13 @@ class Block:
                 found += [inner for block in step.blocks() for inner in block.all_steps()]
             found.append(step)
         return found
+
+
+def _is_seeded_by_position(step: Step) -> bool:
+    # The runtime may inline a branch, whose steps then follow those of the block around it.
+    if any(_is_seeded_by_position(inner) for block in step.blocks() for inner in block.steps):
+        return True
+    return step.op_type.startswith(("Random", "Multinomial")) and "seed" not in step.attrs
 
 
 def _is_short(storage: Storage | None) -> bool:

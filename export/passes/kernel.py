@@ -28,12 +28,8 @@ def kernel_inputs(node: Node) -> Tensors:
 
 
 @functools.lru_cache(maxsize=1024)
-def _form(
-    op_type: str, inputs: tuple[bool, ...], outputs: tuple[bool, ...], attrs: Any, note: str
-) -> P.Form:
+def _form(op_type: str, inputs: tuple[bool, ...], outputs: tuple[bool, ...], attrs: Any) -> P.Form:
     attributes = ops.attribute_protos(dict(attrs))
-    if note:
-        attributes[-1].doc_string = note
     return P.Form(op_type, "", P.BASE_OPSET, ops.serialized(attributes), inputs, outputs)
 
 
@@ -41,15 +37,11 @@ def kernels(
     op_type: str,
     inputs: Sequence[Tensor | None],
     outputs: Sequence[tuple[DType, Sequence[Dim]] | None],
-    note: str = "",
     **attrs: Any,
 ) -> Tensors:
-    """An operator of opset 18, given the dtype and shape of each output that is wanted.
-
-    A `note` for the loader becomes the doc_string of its last attribute.
-    """
+    """An operator of opset 18, given the dtype and shape of each output that is wanted."""
     slots = [tuple(each is not None for each in side) for side in (inputs, outputs)]
-    form = _form(op_type, *slots, tuple(attrs.items()), note)
+    form = _form(op_type, *slots, tuple(attrs.items()))
     wanted = [output for output in outputs if output is not None]
     operands = [each for each in inputs if each is not None]
     operands += [sizes_tensor(shape) for _, shape in wanted]

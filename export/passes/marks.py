@@ -1,46 +1,47 @@
-"""Recording in a file which primitive a value is the result of, so that loading can restore it."""
+"""Recording which function a value is the result of, so that loading can restore that function.
 
-import functools
+`builder/files/marks.py` describes the form that this takes in a file.
+"""
 
-from onnx import TensorProto, helper
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from ...builder import ops
-from ...builder import primitives as P
-from ...builder.dtypes import DType, to_onnx_type
-from ...builder.files.conventions import MARK_PREFIX
-from ...builder.ir.node import Node, Primitive
+from ...builder.ir.node import Node, Primitive, Tensors
 from ...builder.ir.tensor import Tensor
-from ...builder.ir.values import sizes_tensor
-from .kernel import Kernel
+
+# Marked(y, *operands, function, attributes) is y. No rewrite looks behind it, so with None for
+# `function` it keeps an operand from being merged into the steps that use it.
+Marked = Primitive(
+    "Marked", lambda y, *_, **attrs: (y.dtype, y.dims), kind="alias", differentiable=slice(1)
+)
 
 
-@functools.cache
-def _form(op: Primitive, dtype: DType, count: int) -> P.Form:
-    name = MARK_PREFIX + op.name
-    types: list[tuple[int, list[int] | None]] = [(TensorProto.INT64, []), (TensorProto.BOOL, [])]
-    types += [(to_onnx_type(dtype), None)] * count
-    inputs, outputs = (
-        [helper.make_tensor_value_info(f"{name}/{side}{i}", *each) for i, each in enumerate(types)]
-        for side in ("in", "out")
-    )
-    pairs = zip(inputs[1:], outputs[1:], strict=True)
-    nodes = [helper.make_node("Identity", [old.name], [new.name]) for old, new in pairs]
-    body = ops.attribute_protos({"body": helper.make_graph(nodes, name, inputs, outputs[1:])})
-    slots = (True,) * count
-    return P.Form("Loop", "", P.BASE_OPSET, ops.serialized(body), (True, True, *slots), slots)
+def with_mark(y: Tensor, function: str | None, *operands: Tensor, **attributes: Any) -> Tensor:
+    return Marked(y, *operands, function=function, attributes=tuple(sorted(attributes.items())))
 
 
-def marked(result: Tensor, node: Node) -> Tensor:
-    """`result`, which computes `node`, passed with the node's inputs through a Loop of no steps."""
-    state = [ops.assume_shape(result, node.outputs[0].shape), *node.inputs]
-    attrs = {
-        "form": _form(node.op, result.dtype, len(state)),
-        "dtypes": (result.dtype,) * len(state),
-    }
-    shapes = [sizes_tensor(each.shape) for each in state]
-    return Kernel.bind([ops.constant(0), ops.constant(True), *state, *shapes], attrs)[0]
+def marked(
+    node: Node,
+    steps: Callable[..., Tensor | Sequence[Tensor]],
+    *operands: Tensor,
+    **attributes: Any,
+) -> Tensors:
+    """The outputs of `node` as `steps(*operands)` computes them, marked as that primitive.
+
+    Loading applies the primitive to the operands again, with `attributes`, which JSON must hold.
+    """
+    held = [with_mark(operand, None) for operand in operands]
+    found = steps(*held)
+    results = []
+    for i, y in enumerate([found] if isinstance(found, Tensor) else found):
+        y, position = ops.assume_shape(y, node.outputs[i].dims), {"output": i} if i else {}
+        results.append(with_mark(y, node.op.name, *held, **attributes, **position))
+    return tuple(results)
 
 
 def is_result_of(op: Primitive, tensor: Tensor) -> bool:
     node = tensor.node
-    return node.op is Kernel and node.attrs["form"] == _form(op, tensor.dtype, len(node.outputs))
+    if node.op is Marked and node.attrs["function"] is None:
+        return is_result_of(op, node.inputs[0])
+    return node.op is Marked and node.attrs["function"] == op.name

@@ -2,7 +2,7 @@
 
 import math
 
-from ...builder.ir.node import Primitive, Tensors, scope
+from ...builder.ir.node import scope
 from ...builder.ir.sizes import is_static
 from ...builder.ir.tensor import Tensor
 from .rewriter import Rules, current
@@ -37,7 +37,3 @@ def is_for_cpu() -> bool:
 def in_derivative() -> bool:
     """Forward nodes keep their values, names and rounding, so some rules leave them alone."""
     return scope.origin is not None and scope.origin.order > 0
-
-
-def operands_of(op: Primitive, tensor: Tensor) -> Tensors:
-    return tensor.node.inputs if tensor.node.op is op else ()

@@ -46,7 +46,7 @@ slope_rule(P.Log, lambda y, x: 1 / x)
 @primitive_jvp(P.Atan)
 def _atan(y: Tensor, tangents: Any, x: Tensor) -> Tensor:
     # x * x overflows long before dx / (x * x) underflows, so x is first scaled by its inverse.
-    is_far = ops.abs(x) > 1
+    is_far = P.Kink(ops.abs(x) > 1)
     inverse = P.Finite(1 / where(is_far, x, 1))
     near = where(is_far, inverse, x)
     return P.Mul(tangents[0] * inverse, inverse / (1 + near * near))
@@ -56,12 +56,12 @@ def _atan(y: Tensor, tangents: Any, x: Tensor) -> Tensor:
 def _relu(y: Tensor, tangents: Any, x: Tensor) -> Tensor:
     # The slope at 0 is 0. Selecting keeps an infinite dx from becoming 0 * inf. Asking y, which
     # the next layer needs anyway, lets the runtime fuse Relu into the operator before it.
-    return where(y > 0, tangents[0], 0)
+    return where(P.Kink(y > 0), tangents[0], 0)
 
 
 @primitive_jvp(P.Abs)
 def _abs(y: Tensor, tangents: Any, x: Tensor) -> Tensor:
-    return where(x == 0, 0, tangents[0] * ops.sign(x))
+    return where(P.Kink(x == 0), 0, tangents[0] * ops.sign(x))
 
 
 @linear_rule(P.Identity, P.Finite, P.Residual)
@@ -177,7 +177,8 @@ def _extreme(y: Tensor, tangents: Tangents, *operands: Tensor) -> Tangent:
     wins = [(x == y) | ops.isnan(x) for x in operands]
     count: Any = add_tangents(*(ops.astype(mask, y.dtype) for mask in wins))
     shares = (
-        None if dx is None else where(mask, dx, 0) for mask, dx in zip(wins, tangents, strict=True)
+        None if dx is None else where(P.Kink(mask), dx, 0)
+        for mask, dx in zip(wins, tangents, strict=True)
     )
     return _scaled(add_tangents(*shares), 1 / ops.maximum(count, 1))
 
@@ -188,16 +189,18 @@ def _clip(y: Tensor, tangents: Tangents, x: Tensor, low: Tensor, high: Tensor) -
     dx, dlow, dhigh = tangents
     above_low, below_high = y > low, y < high
     return add_tangents(
-        None if dx is None else where(above_low & below_high, dx, 0),
-        None if dlow is None else where(~above_low & below_high, dlow, 0),
-        None if dhigh is None else where(below_high, 0, dhigh),
+        None if dx is None else where(P.Kink(above_low & below_high), dx, 0),
+        None if dlow is None else where(P.Kink(~above_low & below_high), dlow, 0),
+        None if dhigh is None else where(P.Kink(below_high), 0, dhigh),
     )
 
 
 def _scalings(tangent: Tensor) -> list[tuple[Tensor, Tensor | int]]:
     """The tangent as a tangent times a slope. Rules put the tangent first in a product."""
-    factors = tangent.node.inputs if tangent.node.op is P.Mul else ()
-    return [(tangent, 1), *([(factors[0], factors[1])] if factors else [])]
+    if tangent.node.op is not P.Mul:
+        return [(tangent, 1)]
+    dx, slope = tangent.node.inputs
+    return [(tangent, 1), (dx.node.inputs[0], -slope) if dx.node.op is P.Neg else (dx, slope)]
 
 
 @node_jvp(P.Where)

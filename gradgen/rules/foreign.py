@@ -16,6 +16,7 @@ from ...builder.importer.unranked import import_flattened
 from ...builder.ir.node import Node, Tensors
 from ...builder.ir.tensor import Tensor, UnknownShape
 from ...builder.ir.values import shape_of
+from ..analysis.activity import active_nodes, value_inputs
 from ..analysis.linearity import nonlinear_nodes
 from ..registry import TRANSPOSE, Tangent, Tangents, add_tangents, node_jvp
 from ..transforms.linearize import Blocked, linearize, tangent_placeholder, zero_tangent
@@ -48,6 +49,11 @@ def _rounding(node: Node, inputs: Tensors, outputs: Tensors, tangents: Tangents)
         "straight-through estimator use og.load(model, straight_through=True) or "
         "--straight-through."
     )
+
+
+@node_jvp(P.LostGradient)
+def _lost(node: Node, inputs: Tensors, outputs: Tensors, tangents: Tangents) -> Tangents:
+    raise NotDifferentiableError(node.attrs["reason"])
 
 
 @node_jvp(P.Contents)
@@ -218,6 +224,18 @@ def _by_user_rule(node: Node, inputs: Tensors, outputs: Tensors, tangents: Tange
         ]
     linear = iter(linearize(present, seeds, stop))
     return [None if dy is None else next(linear) for dy in found]
+
+
+def refuse_late_rules(ys: Sequence[Tensor], xs: Sequence[Tensor]) -> None:
+    """A rule cannot reach a node that was already replaced by its built-in decomposition."""
+    for node in active_nodes(ys, xs, follow=value_inputs)[0]:
+        for origin in (inner.origin for inner in P.with_bodies([node])):
+            if origin.decomposed in P.USER_RULES:
+                raise NotDifferentiableError(
+                    f"the rule for {origin.op} was registered after the node "
+                    f"{origin.name or origin.op!r} was made with the built-in derivative. Register "
+                    "the rule first, and then load the model or call og.op."
+                )
 
 
 @node_jvp(P.Onnx)

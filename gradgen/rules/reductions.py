@@ -28,7 +28,7 @@ def _cumsum(ct: Tensor, x: Tensor, axis: int, exclusive: bool, reverse: bool) ->
 @primitive_jvp(P.ReduceMax, P.ReduceMin)
 def _extreme(y: Tensor, tangents: Any, x: Tensor, axes: Axes) -> Tensor:
     # Ties split evenly. Beside a NaN, or over an empty axis, nothing may equal the result.
-    wins = x == y
+    wins = P.Kink(x == y)
     count = ops.sum(ops.astype(wins, y.dtype), axes, keepdims=True)
     return ops.sum(ops.where(wins, tangents[0], 0), axes, keepdims=True) / ops.maximum(count, 1)
 

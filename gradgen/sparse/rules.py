@@ -321,7 +321,8 @@ def _support_of(known: Knowledge, node: Node, masks: list[Array | None]) -> Arra
         return None
     operands = zeros_come_from(node)[: 1 if op.kind == "product" else None]
     inputs: list[Pattern | None] = [None] * len(node.inputs)
-    for position, (x, mask) in enumerate(zip(operands, masks, strict=False), op is P.Where):
+    first = op in (P.Where, P.Solve, P.Cofactors)
+    for position, (x, mask) in enumerate(zip(operands, masks, strict=False), first):
         shape = known.shape(x)
         if shape is None:
             return None

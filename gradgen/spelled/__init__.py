@@ -4,7 +4,7 @@ A step may overflow, cancel or have a kink where the function does not. Each pat
 such spelling, and gives a statement whose derivatives are the function's. Values are not touched.
 """
 
-from . import angles, likelihoods, logarithms, magnitudes, tails  # noqa: F401
+from . import angles, likelihoods, logarithms, magnitudes, patches, tails  # noqa: F401
 from .patterns import restated
 
 __all__ = ["restated"]

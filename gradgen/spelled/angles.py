@@ -44,7 +44,7 @@ def _fixed_on_the_axis(
     if not quotient or (inner[2] in scan.active and not _is_choice_of_scalars(scan, inner[2])):
         return None
     above, below = scan.operands(is_right, P.Less), scan.operands(inner[0], P.Less)
-    if not (above and below and above[1] is quotient[1] is below[0]):
+    if not (above and below and all(scan.same(u, quotient[1]) for u in (above[1], below[0]))):
         return None
     on_axis = (quotient[1] == 0) & (above[0] == 0) & (below[1] == 0)
     return ops.where(is_right | on_axis, right, rest)

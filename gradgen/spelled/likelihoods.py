@@ -6,9 +6,8 @@ from ...builder import ops
 from ...builder import primitives as P
 from ...builder.ir.node import reapply
 from ...builder.ir.tensor import Tensor
-from ...builder.match import VIEWS
-from .patterns import Scan, number, statement, widened_as
-from .tails import softplus_operand
+from ...builder.match import VIEWS, is_scalar
+from .patterns import Scan, statement, widened_as
 
 _LONGEST_PICK = 12
 
@@ -17,8 +16,8 @@ def _unguarded(scan: Scan, x: Tensor) -> Tensor:
     """x behind what `logsumexp` puts in the place of an empty sum."""
     x = scan.unreshaped(x)
     guard = scan.operands(x, P.Where)
-    test = scan.operands(guard[0], P.Equal) if guard and number(guard[1]) is not None else ()
-    if test and number(test[1]) == 0 and (total := scan.operands(test[0], P.ReduceSum)):
+    test = scan.operands(guard[0], P.Equal) if guard and is_scalar(guard[1]) else ()
+    if test and is_scalar(test[1]) and (total := scan.operands(test[0], P.ReduceSum)):
         is_guard = bool(scan.operands(total[0], P.Exp)) and guard[2].dims == x.dims
         return scan.unreshaped(guard[2]) if is_guard else x
     return x
@@ -47,9 +46,9 @@ def _logsumexp(scan: Scan, y: Tensor) -> tuple[Tensor, int] | None:
 
 def _pick(scan: Scan, y: Tensor, x: Tensor, depth: int) -> Callable[[Tensor], Tensor] | None:
     """The function that gives y from x, if it selects or weighs the elements of x."""
-    if y is x:
+    if scan.same(y, x, 0):
         return lambda other: other
-    if not depth or y.node.serial < x.node.serial:
+    if not depth or y.node.serial < scan.source(x, *VIEWS).node.serial:
         return None
     node = scan.node(y, *VIEWS, P.Where, P.Mul, P.ReduceSum)
     for position, operand in enumerate(node.inputs if node else ()):
@@ -88,14 +87,12 @@ def _binary_cross_entropy(scan: Scan, y: Tensor, a: Tensor, b: Tensor) -> Tensor
     return None
 
 
-@statement(P.Sub, holding=[P.Softplus, P.Max])
+@statement(P.Sub, holding=[P.Softplus])
 def _softplus_less_logit(scan: Scan, y: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
     """softplus(x) - k * x, where k is the label."""
-    x = softplus_operand(scan, a)
-    for k, same in (
-        [(ops.constant(1, y.dtype), b), *scan.either_way(b, P.Mul)] if x is not None else ()
-    ):
-        if same is x:
+    found = scan.operands(a, P.Softplus)
+    for k, same in [(ops.constant(1, y.dtype), b), *scan.either_way(b, P.Mul)] if found else ():
+        if scan.same(same, found[0]):
             k, same = widened_as(y, k), widened_as(y, same)
             return k * ops.softplus(-same) + (1 - k) * ops.softplus(same)
     return None
@@ -103,11 +100,15 @@ def _softplus_less_logit(scan: Scan, y: Tensor, a: Tensor, b: Tensor) -> Tensor 
 
 def _ramp(scan: Scan, y: Tensor, x: Tensor) -> Callable[[Tensor], Tensor] | None:
     """The function that gives y from x, if it is Relu, or as tf2onnx has it, x * mask + z."""
-    if any(operand is x for operand in scan.operands(y, P.Relu)):
+    if any(scan.same(operand, x) for operand in scan.operands(y, P.Relu)):
         return ops.relu
     for masked, other in scan.either_way(y, P.Add):
         for same, mask in scan.either_way(masked, P.Mul):
-            if same is x and mask not in scan.active and y.dtype == x.dtype == masked.dtype:
+            if (
+                scan.same(same, x)
+                and mask not in scan.active
+                and y.dtype == x.dtype == masked.dtype
+            ):
                 return lambda x: x * mask + other
     return None
 

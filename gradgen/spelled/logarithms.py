@@ -6,7 +6,7 @@ from ...builder.dtypes import FLOAT32
 from ...builder.ir.tensor import Tensor
 from ...builder.match import is_scalar
 from .patterns import Scan, again, number, statement, widened_as
-from .tails import SIGMOIDS, shares, softplus_operand
+from .tails import SIGMOIDS, shares
 
 _DEEPEST = 16
 _DEEPEST_FACTOR = 2
@@ -84,13 +84,23 @@ def _log_softplus(x: Tensor) -> Tensor:
 def _log_of_probability(scan: Scan, y: Tensor, p: Tensor) -> Tensor | None:
     if found := scan.operands(p, *SIGMOIDS):
         return -ops.softplus(-widened_as(y, found[0]))
-    if (x := softplus_operand(scan, p)) is not None:
-        return _log_softplus(widened_as(y, x))
+    if found := scan.operands(p, P.Softplus):
+        return _log_softplus(widened_as(y, found[0]))
     if node := scan.node(p, P.Softmax):
         return P.LogSoftmax(widened_as(y, node.inputs[0]), **node.attrs)
     one, other = scan.operands(p, P.Sub) or (p, p)
-    found = scan.operands(other, *SIGMOIDS) if number(one) == 1 and other.dims == p.dims else ()
-    return -ops.softplus(widened_as(y, found[0])) if found else None
+    found = scan.operands(other, *SIGMOIDS) if is_scalar(one) and other.dims == p.dims else ()
+    if not found or number(one) not in (1, None):
+        return None
+    z = widened_as(y, found[0])
+    if number(one) == 1:
+        return -ops.softplus(z)
+    # A stored 1 may be trained to anything.
+    rest = widened_as(y, one) - 1
+    is_one, share = rest == 0, P.Logistic(-z)
+    return ops.where(
+        is_one, ops.log1p(rest / ops.maximum(share, 1e-30)) - ops.softplus(z), ops.log(share + rest)
+    )
 
 
 def _logarithm(scan: Scan, y: Tensor, x: Tensor, depth: int) -> Tensor | None:
@@ -126,6 +136,9 @@ def _logarithm_of_factor(scan: Scan, y: Tensor, x: Tensor, depth: int) -> Tensor
     """The same where its value is not read, so that the other factors may be of any sign."""
     if (whole := _logarithm(scan, y, x, _DEEPEST)) is not None:
         return whole
+    source, viewed = scan.behind_views([x, *scan.operands(x, P.Abs)][-1])
+    if matrix := scan.operands(source, P.Det):
+        return viewed(P.LogAbsDet(widened_as(y, matrix[0])))
     node = scan.node(x, P.Mul, P.Div, P.Where) if depth else None
     if node is None:
         return None
@@ -142,7 +155,7 @@ def _logarithm_of_factor(scan: Scan, y: Tensor, x: Tensor, depth: int) -> Tensor
     return left + right if node.op is P.Mul else left - right
 
 
-@statement(P.Log, holding=[P.Exp, P.Pow, P.Softmax, P.Softplus, *SIGMOIDS])
+@statement(P.Log, holding=[P.Det, P.Exp, P.Pow, P.Softmax, P.Softplus, *SIGMOIDS])
 def _log(scan: Scan, y: Tensor, x: Tensor) -> Tensor | None:
     return None if scan.node(x, P.Exp) else _logarithm_of_factor(scan, y, x, _DEEPEST_FACTOR)
 

@@ -8,9 +8,11 @@ import numpy as np
 from ...builder import ops
 from ...builder import primitives as P
 from ...builder.ir.node import Node, differentiable_inputs
+from ...builder.ir.sizes import at_least, product
 from ...builder.ir.tensor import Tensor
+from ...builder.ir.walk import ancestors
 from ...builder.match import VIEWS, Wanted, is_scalar
-from ...builder.ranges import range_of
+from ...builder.ranges import Ranges
 from .patterns import Scan, again, number, statement, widened_as
 
 # Each element of the result is a sum, or a choice, of the operands' elements.
@@ -36,6 +38,9 @@ class _Squares:
 
     def __init__(self, scan: Scan, root: Tensor) -> None:
         self._scan, self._root, self._steps = scan, root, _MOST_STEPS
+        # The values of the loops and branches that were looked into, and what each state may hold.
+        self._inner: set[Tensor] = set()
+        self._states: dict[Tensor, list[Tensor]] = {}
 
     def conditions(self, x: Tensor, depth: int = _DEEPEST_PRODUCT) -> list[Tensor] | None:
         """What must hold at run time for that, each a bool scalar; None if it is not such a sum."""
@@ -49,18 +54,41 @@ class _Squares:
             elif sides := scan.operands(x, P.Where)[1:]:
                 if any((number(side) or 0) > 0 for side in sides):
                     return None
-                pending += (side for side in sides if side in scan.active)
+                pending += filter(self._is_active, sides)
+            elif scan.node(x, P.Loop, P.If) or scan.source(x) in self._states:
+                pending += self._entered(scan.source(x))
             elif (own := self._of_term(x, depth)) is not None:
                 found, has_square = found + own, True
-            elif (x in scan.active and not is_scalar(x)) or (number(x) or 0) > 0:
+            elif (self._is_active(x) and not is_scalar(x)) or (number(x) or 0) > 0:
                 return None
             else:
                 found += self._of_weight(x)
+        unknown = [each for each in found if each.value is None]
+        # A condition must be computed outside the bodies.
+        if self._inner and any(n.outputs[0] in self._inner for n in ancestors(unknown)):
+            return None
         return found if has_square and not pending else None
+
+    def _is_active(self, x: Tensor) -> bool:
+        return x in self._scan.active or self._scan.source(x, *VIEWS) in self._inner
+
+    def _entered(self, x: Tensor) -> list[Tensor]:
+        """What an output of a loop or a branch may hold, or at the first visit a loop's state."""
+        if x in self._states:
+            found, self._states[x] = self._states[x], []
+            return found
+        for body in P.bodies_of(x.node):
+            made = [*body.params, *(t for node in body.nodes for t in node.outputs)]
+            self._inner.update(t for t in made if t.value is None)
+        if x.node.op is P.Loop:
+            parts = P.LoopParts(x.node)
+            for state, final in zip(parts.state, parts.final, strict=True):
+                self._states.setdefault(state, P.results_for(final))
+        return P.results_for(x)
 
     def _of_weight(self, k: Tensor) -> list[Tensor]:
         # Where a weight is 0, the root's slope in that weight is infinite.
-        is_active, low = k in self._scan.active, range_of(k).low
+        is_active, low = self._is_active(k), Ranges(lambda weight: False)(k).low
         if low > 0 or (low == 0 and not is_active):
             return []
         holds = k > 0 if is_active else k >= 0
@@ -110,7 +138,10 @@ def _is_even(exponent: Tensor) -> Tensor:
 
 @statement(P.Sqrt, P.Pow)
 def _root_of_squares(scan: Scan, y: Tensor, x: Tensor, *exponent: Tensor) -> Tensor | None:
-    """At 0 the subgradient of least norm is 0."""
+    """At 0 the subgradient of least norm is 0, and the second derivative is NaN.
+
+    Calling that 0 too would drop some terms of a smooth function of the length and keep others.
+    """
     if not all(is_scalar(each) and (number(each) or 0.5) % 1 for each in exponent):
         return None
     power = ops.reshape(exponent[0], []) if exponent else ops.constant(0.5, y.dtype)
@@ -121,14 +152,18 @@ def _root_of_squares(scan: Scan, y: Tensor, x: Tensor, *exponent: Tensor) -> Ten
     holds = functools.reduce(ops.logical_and, conditions, power != ops.round(power))
     if number(holds) == 0:
         return None
-    at_zero = (x == 0) & holds
-    return ops.where(at_zero, 0, y.node.op(ops.where(at_zero, 1, x), *exponent))
+    at_zero, x = P.Kink((x == 0) & holds), widened_as(y, x)
+    # A power of 0 whose derivatives are 0 as far as the function's are, and at least the first.
+    # The next is infinite. It is a power of -x, so that no pattern takes it for a length again.
+    flat = (-x) ** (ops.maximum(ops.ceil(power * 2), 2) - 0.5)
+    return ops.where(at_zero, flat, x**power if exponent else ops.sqrt(x))
 
 
 def _legs(scan: Scan, smaller: Tensor, larger: Tensor) -> list[Tensor]:
     """a and b, if these are the smaller and the larger of abs(a) and abs(b)."""
     sizes = scan.operands(smaller, P.Min)
-    is_pair = len(sizes) == 2 and set(sizes) == set(scan.operands(larger, P.Max))
+    others = scan.either_way(larger, P.Max) if len(sizes) == 2 else ()
+    is_pair = any(all(map(scan.same, sizes, pair)) for pair in others)
     legs = [leg for size in sizes if is_pair for leg in scan.operands(size, P.Abs)]
     return legs if len(legs) == 2 else []
 
@@ -140,7 +175,9 @@ def _hypotenuse(scan: Scan, y: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
         under = scan.operands(root, P.Sqrt)
         for one, square in scan.either_way(under[0], P.Add) if under else ():
             ratio = scan.operands(square, P.Mul)
-            sides = scan.operands(ratio[0], P.Div) if ratio and ratio[0] is ratio[1] else ()
+            sides = (
+                scan.operands(ratio[0], P.Div) if ratio and scan.same(ratio[0], ratio[1]) else ()
+            )
             legs = _legs(scan, sides[0], larger) if sides and is_scalar(one) else []
             if legs and _is_guarded(scan, sides[1], larger):
                 length = ops.hypot(*(widened_as(y, leg) for leg in legs))
@@ -154,8 +191,8 @@ def _is_guarded(scan: Scan, divisor: Tensor, x: Tensor) -> bool:
     """Whether `divisor` is a choice between x and a number, by Where or by multiplying."""
     terms = scan.operands(divisor, P.Add)
     masked = [pair for term in terms for pair in scan.either_way(term, P.Mul)]
-    is_masked = any(each is x and mask not in scan.active for each, mask in masked)
-    return is_masked or any(side is x for side in scan.operands(divisor, P.Where))
+    is_masked = any(scan.same(each, x) and mask not in scan.active for each, mask in masked)
+    return is_masked or any(scan.same(side, x) for side in scan.operands(divisor, P.Where))
 
 
 def _square_of_length(scan: Scan, y: Tensor, x: Tensor) -> tuple[Tensor, Tensor] | None:
@@ -176,12 +213,17 @@ def _square_of_length(scan: Scan, y: Tensor, x: Tensor) -> tuple[Tensor, Tensor]
 
 
 def _under_root(scan: Scan, x: Tensor) -> Tensor | None:
-    if found := scan.operands(x, P.Sqrt):
-        conditions = _Squares(scan, ops.constant(0.5, x.dtype)).conditions(found[0])
+    if found := scan.operands(x, P.Sqrt, P.Pow):
+        squares, *exponent = found
+        is_root = all(is_scalar(each) and number(each) in (0.5, None) for each in exponent)
+        conditions = (
+            _Squares(scan, ops.constant(0.5, x.dtype)).conditions(squares) if is_root else None
+        )
         if conditions is None:
             return None
-        return ops.where(functools.reduce(ops.logical_and, conditions), found[0], 1)
-    # As `norm` states it.
+        conditions += (ops.reshape(each == 0.5, []) for each in exponent)
+        return ops.where(functools.reduce(ops.logical_and, conditions), squares, 1)
+    # A root that its author has guarded at 0.
     outer = scan.operands(x, P.Where)
     root = scan.operands(outer[2], P.Sqrt) if outer and number(outer[1]) == 0 else ()
     inner = scan.operands(root[0], P.Where) if root else ()
@@ -198,18 +240,18 @@ def _scalings(scan: Scan, y: Tensor, x: Tensor) -> Iterator[tuple[Tensor, Callab
         yield found[0], lambda: 1 / widened_as(y, found[1])
 
 
-@statement(P.Mul, holding=[P.Abs, P.Sqrt])
+@statement(P.Mul, holding=[P.Abs, P.Sqrt, P.Pow])
 def _length_times_itself(scan: Scan, y: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
     """As in the Huber loss or a Gaussian kernel. The chain rule misses the curvature at 0."""
     for left, p in _scalings(scan, y, a):
         for right, q in _scalings(scan, y, b):
-            if scan.same(left, right, 1) and (found := _square_of_length(scan, y, left)):
+            if scan.same(left, right) and (found := _square_of_length(scan, y, left)):
                 is_tiny, square = found
                 return ops.where(is_tiny, square * (p() * q()), again(y))
     return None
 
 
-@statement(P.Pow, holding=[P.Abs, P.Sqrt])
+@statement(P.Pow, holding=[P.Abs, P.Sqrt, P.Pow])
 def _even_power_of_length(scan: Scan, y: Tensor, x: Tensor, exponent: Tensor) -> Tensor | None:
     if not is_scalar(exponent):
         return None
@@ -222,3 +264,12 @@ def _even_power_of_length(scan: Scan, y: Tensor, x: Tensor, exponent: Tensor) ->
             whole = ops.where(degree == 2, scaled, scaled ** (degree / 2))
             return ops.where(is_tiny & is_smooth, whole, again(y))
     return None
+
+
+@statement(P.Log, P.Sqrt, holding=[P.ReduceSum])
+def _of_an_empty_sum(scan: Scan, y: Tensor, x: Tensor) -> Tensor | None:
+    """A sum of no terms depends on nothing, however steep the function after it is at 0."""
+    total = scan.node(scan.unreshaped(x), P.ReduceSum)
+    count = product(total.inputs[0].shape[axis] for axis in total.attrs["axes"]) if total else 1
+    scan.forget()
+    return None if at_least(count, 1) else ops.where(P.Kink(ops.equal(count, 0)), 0, again(y))

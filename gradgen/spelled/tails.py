@@ -3,8 +3,7 @@
 from ...builder import ops
 from ...builder import primitives as P
 from ...builder.dtypes import FLOAT32
-from ...builder.files.conventions import SOFTPLUS_IS_LINEAR
-from ...builder.ir.node import Primitive, Tensors
+from ...builder.ir.node import Primitive
 from ...builder.ir.tensor import Tensor
 from ...builder.match import is_scalar
 from .patterns import Scan, accurate_value, number, statement, widened_as
@@ -77,11 +76,11 @@ def _slope_of_one_plus_tanh(scan: Scan, y: Tensor, a: Tensor, b: Tensor) -> Tens
     return stated
 
 
-@statement(P.Tanh, holding=[P.Softplus, P.Max])
+@statement(P.Tanh, holding=[P.Softplus])
 def _mish(scan: Scan, y: Tensor, s: Tensor) -> Tensor | None:
     """Mish multiplies the error of 1 - tanh(s)**2 by x, which is as large as s."""
     sides = [s, *scan.operands(s, P.Where)[1:]]
-    is_softplus = any(softplus_operand(scan, side) is not None for side in sides)
+    is_softplus = any(scan.node(side, P.Softplus) for side in sides)
     scan.forget()
     return P.Logistic(widened_as(y, s) * 2) * 2 if is_softplus else None
 
@@ -112,41 +111,9 @@ def _logistic(scan: Scan, y: Tensor, top: Tensor, bottom: Tensor) -> Tensor | No
     for grown, one in scan.either_way(bottom, P.Add):
         found = scan.operands(grown, P.Exp) if is_scalar(one) else ()
         if found and scan.same(top, grown):
-            t, _, d = shares(y, _uncapped(scan, found[0]), one)
+            t, _, d = shares(y, found[0], one)
             return P.Logistic(t) / d
         if found:
             t, m, d = shares(y, found[0], one)
             return P.Logistic(-t) * (widened_as(y, top) / m) / d
     return None
-
-
-def _uncapped(scan: Scan, x: Tensor) -> Tensor:
-    """Export caps an exponent where softplus has long been x, and its slope 1."""
-    capped = scan.operands(x, P.Min)
-    return capped[0] if len(capped) == 2 and number(capped[1]) == SOFTPLUS_IS_LINEAR else x
-
-
-def softplus_operand(scan: Scan, y: Tensor) -> Tensor | None:
-    """x, if y is softplus(x)."""
-    node = scan.node(y, P.Softplus, P.Max)
-    is_match = node and (node.op is P.Softplus or _is_saved_softplus(scan, node.inputs))
-    return node.inputs[0] if node and is_match else None
-
-
-def _is_saved_softplus(scan: Scan, operands: Tensors) -> bool:
-    """As export writes it: max(x, log(s) + (g - (s - 1)) / s), with s = g + 1 = exp(x) + 1."""
-    corrected = scan.operands(operands[1], P.Add) if len(operands) == 2 else ()
-    shifted = scan.operands(corrected[0], P.Log) if corrected else ()
-    grown = scan.operands(shifted[0], P.Add) if shifted else ()
-    exponent = scan.operands(grown[0], P.Exp) if grown and number(grown[1]) == 1 else ()
-    if not exponent or _uncapped(scan, exponent[0]) is not operands[0]:
-        return False
-    correction = scan.operands(corrected[1], P.Div)
-    rounding = scan.operands(correction[0], P.Sub) if correction else ()
-    rounded = scan.operands(rounding[1], P.Sub) if rounding and rounding[0] is grown[0] else ()
-    return bool(rounded) and rounded[0] is shifted[0] is correction[1] and number(rounded[1]) == 1
-
-
-@statement(P.Max, holding=[P.Log])
-def _saved_softplus(scan: Scan, y: Tensor, *operands: Tensor) -> Tensor | None:
-    return ops.softplus(widened_as(y, operands[0])) if _is_saved_softplus(scan, operands) else None

@@ -1,10 +1,18 @@
-"""Masks as sums of products, so that equal ones are one Tensor however they came about."""
+"""Masks as sums of products, so that equal ones are one Tensor however they came about.
 
+Constant factors are combined ahead of time. So the masks of two slices that cover an axis add up
+to no mask at all, also where each is multiplied by a mask of rows that only a run can tell.
+"""
+
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from ...builder import ops
 from ...builder import primitives as P
+from ...builder.dtypes import Array
 from ...builder.ir.node import Primitive, scope
 from ...builder.ir.tensor import Tensor
 
@@ -49,6 +57,7 @@ class Logic:
         self._outermost: dict[Any, Any] = {}
         self._depth = len(scope.traces)
         self._sums: dict[Tensor, _Sum] = {}
+        self._constants: dict[Hashable, Tensor] = {}
 
     def once(self, key: Hashable, build: Callable[[], Any]) -> Any:
         tables = [self._outermost, *scope.traces[self._depth :]]
@@ -63,7 +72,9 @@ class Logic:
             return _TRUE if mask else _FALSE
         if mask not in self._sums:
             op, inputs, found = mask.node.op, mask.node.inputs, None
-            if op is P.Not:
+            if mask.value is not None:
+                found = self._folded(_literal(mask))
+            elif op is P.Not:
                 found = _literal(inputs[0], False)
             elif depth and op in (P.And, P.Or):
                 a, b = (self._sum(each, depth - 1) for each in inputs)
@@ -71,19 +82,64 @@ class Logic:
             self._sums[mask] = found if found is not None and _is_short(found) else _literal(mask)
         return self._sums[mask]
 
-    def _joined(self, a: Mask, b: Mask, products: _Sum, op: Primitive) -> Mask:
+    def _folded(self, products: _Sum) -> _Sum:
+        """With one constant at most for each set of other factors."""
+        if all(mask.value is None for product in products for mask, _ in product):
+            return products
+        truths: dict[frozenset[tuple[Tensor, bool]], Array] = {}
+        for product in products:
+            known = [mask.value for mask, _ in product if mask.value is not None]
+            others = frozenset(literal for literal in product if literal[0].value is None)
+            truth = functools.reduce(np.logical_and, known, np.array(True))
+            truths[others] = np.asarray(truths.get(others, False) | truth)
+        return _reduced(
+            frozenset(
+                others if truth.all() else others | {(self._constant(truth), True)}
+                for others, truth in truths.items()
+                if truth.any() or not truth.size
+            )
+        )
+
+    def _constant(self, truth: Array) -> Tensor:
+        for axis in range(truth.ndim):
+            first = truth.take([0], axis)
+            truth = first if (truth == first).all() else truth
+        key = truth.shape, truth.tobytes()
+        if key not in self._constants:
+            self._constants[key] = ops.constant(truth)
+        return self._constants[key]
+
+    def parts(self, mask: Mask) -> tuple[Mask, Mask]:
+        """The factor of the mask that only a run can tell, and its constant factor."""
+        products = self._sum(mask)
+        known = [t for product in products for t, _ in product if t.value is not None]
+        if len(products) != 1 or not known:
+            return mask, True
+        return self._joined(
+            True, True, frozenset({p - {(known[0], True)} for p in products})
+        ), known[0]
+
+    def _joined(self, a: Mask, b: Mask, products: _Sum, op: Primitive = P.And) -> Mask:
+        products = self._folded(products)
         if products in (_TRUE, _FALSE):
             return products == _TRUE
 
         def build() -> Mask:
             same = [mask for mask in (a, b) if self._sum(mask) == products]
-            return same[0] if same else op(ops.as_tensor(a), ops.as_tensor(b))
+            if same or len(products) > 1:
+                return same[0] if same else op(ops.as_tensor(a), ops.as_tensor(b))
+            *first, last = sorted(
+                *products, key=lambda f: (f[0].value is not None, f[0].node.serial)
+            )
+            factor = last[0] if last[1] else self.opposite(last[0])
+            rest = self._joined(True, True, frozenset({frozenset(first)}))
+            return P.And(rest, factor) if isinstance(rest, Tensor) else factor
 
         mask: Mask = self.once(products, build)
         return mask
 
     def both(self, a: Mask, b: Mask) -> Mask:
-        return self._joined(a, b, _product(self._sum(a), self._sum(b)), P.And)
+        return self._joined(a, b, _product(self._sum(a), self._sum(b)))
 
     def either(self, a: Mask, b: Mask) -> Mask:
         return self._joined(a, b, _reduced(self._sum(a) | self._sum(b)), P.Or)

@@ -1,8 +1,6 @@
-"""The support of a tensor: the elements that the graph's structure does not make zero.
+"""The support of a tensor: a boolean mask of the elements that are no structural zeros.
 
-A zero is structural if a selection put it there: Where, a mask cast to a number, a constant,
-padding, a scatter. One that arithmetic happens to give is not, or sqrt(x) * sqrt(x) would get the
-slope 0 at 0. A mask has size 1 along the axes on which it cannot vary, and may claim too much.
+A mask has size 1 along the axes on which it cannot vary, and may claim too much.
 """
 
 import functools
@@ -10,25 +8,17 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ...builder import ops
+from ...builder import match, ops
 from ...builder import primitives as P
-from ...builder.dtypes import BOOL, FLOAT32, is_float
-from ...builder.ir.node import Node, differentiable_inputs
-from ...builder.ir.sizes import Dim, Shape, product
+from ...builder.dtypes import BOOL, FLOAT32
+from ...builder.ir.node import Node
+from ...builder.ir.sizes import Dim, Shape, at_least, product
 from ...builder.ir.tensor import Tensor
 from ...builder.ir.values import shape_of, sizes_tensor
 from ...builder.ir.walk import ancestors
-from ...builder.ranges import Doubt, range_of
+from ..analysis.indices import max_pool_of
+from ..analysis.zeros import keeps_zeros, places_zeros, zeros_come_from
 from .logic import Logic, Mask
-
-_SAME = (P.Identity, P.Residual, P.Finite, P.StopGradient, P.Surrogate, P.Neg, P.Cast, P.Div)
-_PLACING = frozenset({P.Pad, P.TakeAdd, P.TakeAlongAdd, P.GatherNDAdd})
-# Each element of the result is one of the operand's, or a new zero.
-MOVES = frozenset(
-    {*_SAME, P.Expand, P.Reshape, P.Assume, P.Transpose, P.Flip, P.Slice, P.Pad}
-    | {P.Take, P.TakeAlong, P.GatherND}
-)
-_OF_FIRST = MOVES | _PLACING | {P.ReduceSum, P.CumSum, P.Conv, P.ConvInput, P.Fourier}
 
 
 def varies(mask: Mask, rank: int, axes: Iterable[int]) -> bool:
@@ -36,14 +26,6 @@ def varies(mask: Mask, rank: int, axes: Iterable[int]) -> bool:
         return False
     shape = ops.with_rank(mask, rank).shape
     return any(shape[axis] != 1 for axis in axes)
-
-
-def along_any(mask: Mask, rank: int, axes: Iterable[int]) -> Mask:
-    """Whether it holds anywhere along `axes`, which keep a size of 1."""
-    varying = [axis for axis in axes if varies(mask, rank, [axis])]
-    if isinstance(mask, bool) or not varying:
-        return mask
-    return ops.sum(_counts(ops.with_rank(mask, rank)), varying, keepdims=True) > 0
 
 
 def _counts(mask: Tensor) -> Tensor:
@@ -56,14 +38,12 @@ def _spread(mask: Mask, shape: Shape, axes: Iterable[int]) -> Tensor:
     return ops.broadcast_to(ranked, P.replace_axes(ranked.shape, axes, [shape[i] for i in axes]))
 
 
-def _unrepeated(condition: Tensor) -> Tensor:
-    while condition.node.op is P.Expand:
-        condition = condition.node.inputs[0]
-    return condition
+def _condition(x: Tensor) -> Tensor:
+    return match.source(x, P.Expand, P.Kink)
 
 
-def _reshaped(mask: Tensor, old: Shape, new: Shape) -> Tensor:
-    """Only the runs of axes along which the mask varies are filled out."""
+def _reshaped(mask: Tensor, old: Shape, new: Shape) -> tuple[Tensor, Shape]:
+    """The mask, filled out along the runs of axes on which it varies, and the shape to give it."""
     before = {product(old[:axis]): axis for axis in range(len(old) + 1)}
     cuts = [(before[n], i) for i in range(len(new)) if (n := product(new[:i])) in before]
     cuts = [(0, 0), *(cuts if product(old) == product(new) != 0 else ()), (len(old), len(new))]
@@ -73,7 +53,7 @@ def _reshaped(mask: Tensor, old: Shape, new: Shape) -> Tensor:
         is_filled = varies(mask, len(old), range(start, stop))
         filled += range(start, stop) if is_filled else ()
         shape += new[first:last] if is_filled else [1] * (last - first)
-    return P.Reshape(_spread(mask, old, filled), sizes_tensor(shape))
+    return _spread(mask, old, filled), tuple(shape)
 
 
 def through_conv(op: Any, mask: Mask, x: Shape, w: Shape, y: Shape, window: P.Window) -> Tensor:
@@ -88,138 +68,121 @@ def through_conv(op: Any, mask: Mask, x: Shape, w: Shape, y: Shape, window: P.Wi
     return found if groups == 1 else ops.repeat_interleave(found, y[1] // groups, 1)
 
 
-def _indexed_axes(node: Node) -> range:
-    """The axes of a gather's or a scatter's first operand that its index decides."""
-    x, index = node.inputs[:2]
-    if node.op in (P.TakeAlong, P.TakeAlongAdd):
-        return range(x.ndim)
-    if node.op in (P.GatherND, P.GatherNDAdd):
-        return range(int(index.shape[-1]) if node.op is P.GatherND else index.ndim - 1)
-    return range(node.attrs["axis"], node.attrs["axis"] + (1 if node.op is P.Take else index.ndim))
+def _worked_on(node: Node) -> list[int]:
+    # The index of these two may be shorter than the data along any axis.
+    is_along = node.op in (P.TakeAlong, P.TakeAlongAdd)
+    return [i for i, axis in enumerate(P.kept_axes(node)) if axis is None or is_along]
 
 
-def _moved(node: Node, mask: Mask) -> Mask:
-    """The support of a primitive that is linear in its first operand, which has `mask`."""
-    op, attrs, (x, *others), (y,) = node.op, node.attrs, node.inputs, node.outputs
-    if op in _SAME or op is P.Expand or mask is False:
-        return mask
-    if op is P.ConvInput or (op is P.Conv and mask is not True):
-        return through_conv(op, mask, x.shape, others[0].shape, y.shape, attrs["window"])
-    if op not in _PLACING and (mask is True or mask.dims == ()):
-        return mask
-    ranked = ops.as_tensor(mask)
-    if not x.has_rank or not y.has_rank:
-        return P.Reshape(P.Expand(ranked, shape_of(x)), shape_of(y)) if op in MOVES else True
-    ranked = ops.with_rank(ranked, x.ndim)
-    if op is P.Assume:
-        # Another size than that of x may turn out to be 1.
-        sizes = zip(ranked.shape, x.shape, y.shape, strict=True)
-        return ops.assume_shape(ranked, tuple(new if n == old else n for n, old, new in sizes))
-    if op is P.Reshape:
-        return _reshaped(ranked, x.shape, y.shape)
-    if op is P.ReduceSum:
-        return along_any(mask, x.ndim, attrs["axes"])
-    if op is P.Fourier:
-        return along_any(mask, x.ndim, [-2, -1])
-    if op is P.Transpose:
-        return op(ranked, **attrs)
-    is_indexed = op not in (P.Flip, P.Slice, P.Pad, P.CumSum)
-    axes = _indexed_axes(node) if is_indexed else attrs.get("axes", [attrs.get("axis")])
-    if op not in _PLACING and op is not P.CumSum and not varies(mask, x.ndim, axes):
-        if op not in (P.Take, P.GatherND):
-            return mask
-        ones = [1] * (y.ndim - x.ndim + len(axes))
-        return ops.reshape(ranked, [*ranked.shape[: axes.start], *ones, *ranked.shape[axes.stop :]])
+def _applied(node: Node, mask: Mask) -> Tensor:
+    """The support of a primitive that picks, places or adds elements along some axes."""
+    op, (x, *others), (y,), axes = node.op, node.inputs, node.outputs, _worked_on(node)
     full = _spread(mask, x.shape, axes)
     if op is P.GatherNDAdd:
         depth = y.ndim - x.ndim + len(axes)
         others[1] = sizes_tensor([*y.shape[:depth], *full.shape[len(axes) :]])
-    return (
-        op(_counts(full), *others, **attrs) > 0
-        if op.summing or op is P.Pad
-        else op(full, *others, **attrs)
-    )
+    if op.kind in match.VIEWS:
+        return op(full, *others, **node.attrs)
+    return op(_counts(full), *others, **node.attrs) > 0
 
 
-def _covers(x: Tensor, axes: Sequence[int]) -> bool:
-    """Whether x is a gather's cotangent that has an entry on every line along `axes`."""
-    while x.node.op in (P.Neg, P.Assume, P.Identity):
-        x = x.node.inputs[0]
-    node = x.node
-    if node.op is not P.TakeAlongAdd or list(axes) != [node.attrs["axis"]]:
-        return False
-    lines = P.replace_axes(x.shape, axes, [1])
-    return node.inputs[0].shape == lines
+def _summed_away(node: Node) -> Tensor | None:
+    """If a ReduceSum adds up lines that each hold one scattered entry, those entries."""
+    scatter = match.source(node.inputs[0], P.Neg, P.Assume).node
+    if scatter.op is not P.TakeAlongAdd or node.attrs["axes"] != (scatter.attrs["axis"],):
+        return None
+    return scatter.inputs[0] if scatter.inputs[0].shape == node.outputs[0].shape else None
 
 
-def _is_kink(condition: Tensor, among: Doubt) -> bool:
-    node = condition.node
-    while node.op in (P.Identity, P.Not):
-        node = node.inputs[0].node
-    is_comparison = node.op in (P.Less, P.LessOrEqual)
-    return is_comparison and any(r.doubt and r.doubt in among for r in map(range_of, node.inputs))
+def _leaves_gaps(node: Node) -> bool:
+    """Whether the windows of the convolution that a ConvInput undoes may miss some elements."""
+    window: P.Window = node.attrs["window"]
+    (positions, kernel, _), image = node.inputs, node.outputs[0].shape[2:]
+    for axis, (size, step) in enumerate(zip(kernel.shape[2:], window.strides, strict=True)):
+        end = (positions.shape[2 + axis] - 1) * step + size - window.before[axis]
+        is_whole = window.after[axis] >= step - 1 or at_least(end, image[axis])
+        if window.dilations[axis] > 1 or (step > 1 and not (is_whole and at_least(size, step))):
+            return True
+    return False
 
 
 class Supports:
     """Builds masks as they are asked for.
 
     Args:
-        through_sums: whether a sum of structural zeros counts as one.
-        casts: whether the zeros of a mask that is cast to a number count. They leave no NaN out.
-        kinks: the zeros of a comparison, such as Relu's, do not count under these doubts.
+        through_sums: Whether a sum of structural zeros counts as one.
+        only_discarded: Whether to count only the zeros that stand for elements whose NaN the
+            function would not pass on. That leaves out kinks, and masks that multiply.
     """
 
-    def __init__(
-        self, through_sums: bool, logic: Logic, casts: bool = True, kinks: Doubt = Doubt.NONE
-    ) -> None:
-        self._through_sums, self._logic = through_sums, logic
-        self._casts, self._kinks = casts, kinks
+    def __init__(self, logic: Logic, through_sums: bool = True, only_discarded: bool = False):
+        self._logic, self._through_sums, self._only_discarded = logic, through_sums, only_discarded
         self._is_sparse: dict[Tensor, bool] = {}
         self._masks: dict[Tensor, Mask] = {}
+        # For a mask, the scalar that says whether it holds anywhere.
+        self._anywhere: dict[Tensor, Tensor] = {}
+        # Whether it only predicts, for a body that has not been given masks yet.
+        self._looks_inside = False
 
     def state(self, tensor: Tensor, mask: Mask) -> None:
         self._is_sparse[tensor], self._masks[tensor] = mask is not True, mask
 
+    def selects(self, node: Node) -> bool:
+        """Whether the node is a Where whose condition goes into the masks."""
+        return node.op is P.Where and not (self._only_discarded and match.is_kink(node.inputs[0]))
+
     def _operands(self, node: Node) -> Sequence[Tensor]:
         """Those on whose support that of the node depends."""
-        op, inputs = node.op, node.inputs
-        if op is P.Where and self._kinks and _is_kink(inputs[0], self._kinks):
-            sides = [side for side in inputs[1:] if side.value is None or side.value.any()]
-            return sides if len(sides) == 1 else ()
-        if op is P.Where or op is P.Fused:
-            return differentiable_inputs(node)
-        if not is_float(node.outputs[0].dtype) or (op.summing and not self._through_sums):
+        op = node.op
+        if op.summing and not self._through_sums:
             return ()
-        if op is P.ReduceSum and _covers(inputs[0], node.attrs["axes"]):
-            while inputs[0].node.op is not P.TakeAlongAdd:
-                inputs = inputs[0].node.inputs
-            return inputs[0].node.inputs[:1]
-        if op in (P.Add, P.Sub, P.Concat, P.Mul, P.MatMul):
-            return inputs
-        return inputs[:1] if op in _OF_FIRST else ()
+        if op is P.ReduceSum and (entries := _summed_away(node)) is not None:
+            return [entries]
+        return node.inputs if self._looks_inside and P.bodies_of(node) else zeros_come_from(node)
 
     def is_sparse(self, tensor: Tensor) -> bool:
         """Whether it may have structural zeros. This builds nothing."""
         known = self._is_sparse
         for node in () if tensor in known else ancestors([tensor], known, self._operands):
-            op, flags = node.op, [known[operand] for operand in self._operands(node)]
-            if op is not P.Fused:
-                is_passed = all(flags) if op is P.Add or op is P.Sub else any(flags)
-                flags = [(is_passed and bool(flags)) or self.places_zeros(node)] * len(node.outputs)
+            flags = [known[operand] for operand in self._operands(node)]
+            if self._looks_inside and P.bodies_of(node):
+                flags = self.sparse_outputs(node, node.inputs)
+            elif node.op is P.Where and not self.selects(node):
+                flags = [bool(flags) and all(flags)]
+            elif node.op is not P.Fused:
+                flags = [keeps_zeros(node, flags) or self.places_zeros(node)] * len(node.outputs)
             for output, flag in zip(node.outputs, flags, strict=True):
                 known.setdefault(output, flag)
         return known[tensor]
 
+    def sparse_outputs(self, node: Node, operands: Sequence[Tensor]) -> list[bool]:
+        """Which outputs of an If or a Loop may have structural zeros, on these operands."""
+        given = dict(zip(node.inputs, map(self.is_sparse, operands), strict=True))
+
+        def results(body: P.Body, *params: bool) -> list[bool]:
+            inside = Supports(self._logic, self._through_sums, self._only_discarded)
+            inside._looks_inside = True
+            inside._is_sparse = given | dict(zip(body.params, params, strict=True))
+            return list(map(inside.is_sparse, body.results))
+
+        if node.op is P.If:
+            return list(map(any, zip(*map(results, node.attrs["branches"]), strict=True)))
+        parts = P.LoopParts(node)
+        state = [given[initial] for initial in parts.initial]
+        while True:
+            after, rows = parts.results(results(parts.body, False, *state))
+            grown = [old or new for old, new in zip(state, after, strict=True)]
+            if grown == state:
+                return P.LoopOutputs(False, state, rows, state).flat()
+            state = grown
+
     def places_zeros(self, node: Node) -> bool:
-        op, y = node.op, node.outputs[0]
-        if not is_float(y.dtype):
+        if node.op is P.ConvInput:
+            return self._through_sums and _leaves_gaps(node)
+        if not places_zeros(node):
             return False
-        if op is P.ConvInput and self._through_sums:
-            window: P.Window = node.attrs["window"]
-            return max(*window.strides, *window.dilations) > 1
-        if op is P.Constant:
-            return y.value is not None and not y.value.all()
-        return op in _PLACING or (op is P.Cast and node.inputs[0].dtype == BOOL and self._casts)
+        is_pool = node.op.kind == "scatter" and max_pool_of(node.inputs[1]) is not None
+        return not (self._only_discarded and (is_pool or node.op is P.Cast))
 
     def mask(self, tensor: Tensor) -> Mask:
         """False where `tensor` is structurally zero. It broadcasts to the shape of `tensor`."""
@@ -241,35 +204,123 @@ class Supports:
         op, inputs, y = node.op, node.inputs, node.outputs[0]
         both, either = self._logic.both, self._logic.either
         if op is P.Constant:
-            return y != 0 if y.value is not None and y.value.any() else False
+            return both(y != 0, True)
         if op is P.Cast and inputs[0].dtype == BOOL:
-            return both(_unrepeated(inputs[0]), True)
-        if op is P.Where and self._kinks and _is_kink(inputs[0], self._kinks):
-            return masks[0] if masks else True
-        if op is P.Where:
-            chosen = _unrepeated(inputs[0])
+            return both(_condition(inputs[0]), True)
+        if self.selects(node):
+            chosen = _condition(inputs[0])
             other = self._logic.opposite(chosen)
             return either(both(chosen, masks[0]), both(other, masks[1]))
-        if op in (P.Add, P.Sub, P.Mul):
-            return functools.reduce(both if op is P.Mul else either, masks)
-        if op is P.MatMul:
-            rows, columns = along_any(masks[0], y.ndim, [-1]), along_any(masks[1], y.ndim, [-2])
-            return both(rows, columns)
         if op is P.Concat:
             return _concatenated(node, masks)
-        if op is P.ReduceSum and _covers(inputs[0], node.attrs["axes"]):
+        if op is P.Mul:
+            return both(*masks)
+        if op.kind == "sum":
+            return functools.reduce(either, (m for m in masks if not self._adds_nothing(m, masks)))
+        if op is P.MatMul:
+            rows, columns = (
+                self.along_any(masks[0], y.ndim, [-1]),
+                self.along_any(masks[1], y.ndim, [-2]),
+            )
+            return both(rows, columns)
+        if op is P.Solve or op is P.Cofactors:
+            return functools.reduce(
+                both, (self.along_any(mask, y.ndim, [-2, -1]) for mask in masks)
+            )
+        if op is P.ReduceSum and _summed_away(node) is not None:
             return masks[0]
-        mask = masks[0] if masks else True
-        operands = (each.node.attrs.get("sizes", each) for each in inputs[1:])
-        key = op, mask, inputs[0].dims, y.dims, *operands, *sorted(node.attrs.items())
-        moved: Mask = self._logic.once(key, lambda: _moved(node, mask))
-        return both(moved, True)
+        masks = masks or [True]
+        if op.kind in ("alias", "scaling") or op is P.Expand or masks[0] is False:
+            return masks[0]
+        if op.kind == "reduction" and op is not P.CumSum:
+            return self.along_any(masks[0], y.ndim, _worked_on(node))
+        fed, fixed = self._logic.parts(masks[0])
+        if op.kind in match.VIEWS:
+            return both(self._moved(node, fed), self._moved(node, fixed))
+        if not varies(fed, inputs[0].ndim, _worked_on(node)):
+            return both(self._carried(node, fed), self._moved(node, fixed))
+        return both(self._moved(node, masks[0]), True)
+
+    def along_any(self, mask: Mask, rank: int, axes: Iterable[int]) -> Mask:
+        """Whether it holds anywhere along `axes`, which keep a size of 1."""
+        varying = tuple(axis for axis in axes if varies(mask, rank, [axis]))
+        if isinstance(mask, bool) or not varying:
+            return mask
+        fed, fixed = self._logic.parts(mask)
+        if fed is not True and fixed is not True and not varies(fed, rank, varying):
+            return self._logic.both(fed, self.along_any(fixed, rank, varying))
+        if not varies(mask, rank, set(range(rank)) - set(varying)):
+            first = match.source(mask, P.Reshape)
+            found = self._anywhere[first] = self._logic.once(
+                first, lambda: ops.sum(_counts(first)) > 0
+            )
+            return self._logic.both(found, True)
+        counts = _counts(ops.with_rank(mask, rank))
+        found = self._logic.once((mask, rank, varying), lambda: ops.sum(counts, varying, True) > 0)
+        return self._logic.both(found, True)
+
+    def _adds_nothing(self, mask: Mask, others: Iterable[Mask]) -> bool:
+        """Whether one of the others holds everywhere if this one holds anywhere."""
+        whole = (
+            None if isinstance(mask, bool) else self._anywhere.get(match.source(mask, P.Reshape))
+        )
+        return whole is not mask and any(other is whole for other in others)
+
+    def _in_shape(self, mask: Tensor, shape: Shape) -> Tensor:
+        """One Tensor for all the ways in which a mask comes to this shape."""
+        first = match.source(mask, P.Reshape)
+        reshaped: Tensor = self._logic.once((first, shape), lambda: ops.reshape(first, shape))
+        return reshaped
+
+    def _carried(self, node: Node, mask: Mask) -> Mask:
+        """The mask on the axes of the result, where it varies only along axes that are kept."""
+        if isinstance(mask, bool) or mask.dims == ():
+            return mask
+        own = ops.with_rank(mask, node.inputs[0].ndim).shape
+        sizes = dict(zip(P.kept_axes(node), own, strict=True))
+        return self._in_shape(mask, tuple(sizes.get(i, 1) for i in range(node.outputs[0].ndim)))
+
+    def _moved(self, node: Node, mask: Mask) -> Mask:
+        """The support of a primitive that is linear in its first operand, which has `mask`."""
+        op, attrs, (x, *others), (y,) = node.op, node.attrs, node.inputs, node.outputs
+        places = self.places_zeros(node)
+        if not places and (isinstance(mask, bool) or mask.dims == ()):
+            return mask
+
+        def build() -> Mask:
+            if op.kind == "product":
+                return through_conv(op, mask, x.shape, others[0].shape, y.shape, attrs["window"])
+            if not x.has_rank or not y.has_rank:
+                filled = P.Expand(ops.as_tensor(mask), shape_of(x))
+                return op.kind != "reshape" or P.Reshape(filled, shape_of(y))
+            ranked = ops.with_rank(ops.as_tensor(mask), x.ndim)
+            if op is P.Assume:
+                # Another size than that of x may turn out to be 1.
+                sizes = zip(ranked.shape, x.shape, y.shape, strict=True)
+                return ops.assume_shape(
+                    ranked, tuple(new if n == old else n for n, old, new in sizes)
+                )
+            if op is P.Reshape:
+                return self._in_shape(*_reshaped(ranked, x.shape, y.shape))
+            if op is P.Transpose:
+                moved = op(ranked, **attrs)
+                return (
+                    self._in_shape(ranked, moved.shape) if match.keeps_order(moved.node) else moved
+                )
+            if op.kind in match.VIEWS and not varies(mask, x.ndim, _worked_on(node)):
+                return self._carried(node, mask)
+            return _applied(node, mask)
+
+        operands = (each.node.attrs.get("sizes", each) for each in others)
+        key = op, mask, x.dims, y.dims, *operands, *sorted(attrs.items())
+        found: Mask = self._logic.once(key, build)
+        return found
 
 
 def has_selections(outputs: Iterable[Tensor]) -> bool:
     """Whether there may be a structural zero anywhere before `outputs`."""
-    places_zeros = Supports(True, Logic()).places_zeros
-    return any(node.op in (P.If, P.Loop) or places_zeros(node) for node in ancestors(outputs))
+    places = Supports(Logic()).places_zeros
+    return any(node.op in (P.If, P.Loop) or places(node) for node in ancestors(outputs))
 
 
 def _concatenated(node: Node, masks: list[Mask]) -> Mask:

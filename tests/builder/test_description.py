@@ -71,4 +71,4 @@ def test_the_collector_stays_on_while_a_graph_is_built(monkeypatch):
     monkeypatch.setattr(gc, "disable", pytest.fail)
     g = og.load(dense_model(2))
     og.to_onnx({"dx": og.grad(g["y"], g["x"])})
-    assert gc.isenabled()
+    assert gc.isenabled() and gc.get_threshold()[0] < 10_000

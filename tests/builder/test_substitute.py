@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
+from onnx import numpy_helper
 
 import onnxgrad as og
-from support.running import assert_close, export, op_types, run
+from support.running import assert_close, export, op_types, run, run_model
 
 X = np.array([0.5, -1.0, 2.0])
 Z = np.array([3.0, 0.25, -0.5])
@@ -111,7 +112,7 @@ def test_building_a_tensor_does_not_change_its_operands():
 
 
 @pytest.mark.parametrize("value", [0, 1, -1, 2, 20, np.inf])
-def test_no_rewrite_reads_a_float_weight(value):
+def test_no_value_rests_on_the_stored_value_of_a_float_weight(value):
     def exported(stored):
         g = og.Graph()
         x, w = g.input("x", "float32", ["n"]), g.weight("w", np.float32(stored))
@@ -121,6 +122,9 @@ def test_no_rewrite_reads_a_float_weight(value):
             + og.clip(x, w, 30) / w
             + og.sqrt(x * x + w)
         )
-        return export([y, og.grad(y, x)]).graph
+        model = export([y, og.grad(y, x)])
+        (weight,) = (each for each in model.graph.initializer if each.name == "w")
+        weight.CopyFrom(numpy_helper.from_array(np.float32(0.37), "w"))
+        return run_model(model, {"x": np.float32([0.125, 0.5, 3, 40])})
 
-    assert exported(value).node == exported(0.37).node
+    np.testing.assert_allclose(exported(value), exported(0.37), 1e-6, equal_nan=False)

@@ -26,7 +26,7 @@ def test_grouped_file_runs_and_differentiates_again(name, tmp_path):
     flat, grouped = (onnx.load(tmp_path / each) for each in ("flat.onnx", "grouped.onnx"))
     assert len(grouped.graph.node) < 0.8 * len(flat.graph.node)
     for function in grouped.functions:
-        assert len({tuple(e.value for e in node.metadata_props) for node in function.node}) == 1
+        assert len({tuple(e.value for e in node.metadata_props[:2]) for node in function.node}) == 1
     expected = run_file(tmp_path / "flat.onnx", feeds)
     for output, value in run_file(tmp_path / "grouped.onnx", feeds).items():
         assert_close(value, expected[output], 1e-5)

@@ -70,4 +70,6 @@ def test_a_saved_gradient_differentiates_into_as_few_nodes_as_the_model_does():
     actual, expected = run(second, feeds) * reference["seed"], reference["hvp/pos"]
     assert np.abs(actual - expected).max() < 2e-4 * np.abs(expected).max()
     model = export([*saved.outputs.values(), og.grad(saved["result1"], saved["pos"])])
-    assert len(model.graph.node) <= 450
+    forces = og.grad(g["energy"], g["pos"])
+    direct = export([g["energy"], forces, og.grad(forces, g["pos"])])
+    assert len(model.graph.node) <= 1.025 * len(direct.graph.node)

@@ -4,11 +4,11 @@ import itertools
 import math
 
 import numpy as np
-import onnx
 import pytest
 
 import onnxgrad as og
 from support.differences import verify
+from support.edits import stripped
 from support.running import (
     assert_close,
     assert_close_overall,
@@ -99,12 +99,11 @@ def test_a_saved_file_is_differentiated_by_the_identities():
 
 
 @pytest.mark.parametrize("name", ["solve", "slogdet", "cholesky"])
-def test_the_steps_have_the_right_derivative_where_a_tool_renames_the_marks(name):
+def test_the_steps_have_the_right_derivative_where_a_tool_strips_the_marks(name):
     a, b = inputs("float64", [35, 35], [35])
-    data = export([FUNCTIONS[name](og.linalg, a, b)], [a, b]).SerializeToString()
-    assert b"onnxgrad.mark/" in data
-    renamed = onnx.load_from_string(data.replace(b"onnxgrad.mark/", b"something/else"))
-    verify(renamed, {"a": regular(35), "b": regular(35)[0]}, 1, ["a"])
+    model = export([FUNCTIONS[name](og.linalg, a, b)], [a, b])
+    assert b"onnxgrad.mark" in model.SerializeToString()
+    verify(stripped(model), {"a": regular(35), "b": regular(35)[0]}, 1, ["a"])
 
 
 def test_functions_of_one_matrix_share_its_factors():

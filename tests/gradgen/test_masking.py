@@ -8,74 +8,8 @@ import numpy as np
 import pytest
 
 import onnxgrad as og
-from support.running import export, op_types, run
-
-RNG = np.random.default_rng(0)
-# Row 1 is NaN under a root and row 3 has an infinite slope. Rows 0 and 2 are read.
-X = np.array([[1.0, 2, 3, 4], [-1, -2, 1, 2], [2, 1, 4, 3], [0, 1, 0, 2]])
-W = RNG.normal(size=(4, 4))
-GOOD = np.array([True, False, True, False])
-
-
-def scanned(h, w):
-    return og.scan(lambda state, row: (state, og.tanh(row @ w)), None, h)[1]
-
-
-def recurrent(h, w):
-    return og.scan(lambda state, _: (og.sin(state @ w) * h, None), h, length=2)[0]
-
-
-def convolved(h, w):
-    kernel = og.reshape(w[:2], [2, 2, 2])
-    return og.reshape(og.op("Conv", og.reshape(h, [-1, 2, 2]), kernel, pads=[1, 0]), [-1, 4])
-
-
-BETWEEN = {
-    "nothing": lambda h, w: h * w[0],
-    "moves": lambda h, w: og.flip(og.reshape(h * w[0], [-1, 2, 2]), 1).T.T.reshape(-1, 4),
-    "network": lambda h, w: og.tanh(og.tanh(h @ w) @ w.T) * h,
-    "sum": lambda h, w: og.sin(og.sum(h * w[0], 1, keepdims=True)) * w[1],
-    "softmax": lambda h, w: og.softmax(h * w[0]) + og.layer_norm(h + w[1]),
-    "columns": lambda h, w: (
-        og.cumsum(og.concatenate([h[:, ::2], (h * w[0])[:, [3, 3]]], 1), 1) ** 2
-    ),
-    "scatter": lambda h, w: (
-        og.put_along_axis(h, np.array([[1]]), h[:, :1] * w[0, 0], 1, "add") ** 2
-    ),
-    "conv": lambda h, w: og.tanh(convolved(h, w)),
-    "branch": lambda h, w: og.cond(w[0, 0] < 9, lambda: og.tanh(h @ w), lambda: h),
-    "scan": scanned,
-    "recurrence": recurrent,
-}
-READERS = {
-    "where": lambda y, good: og.where(good[:, None], y, 0),
-    "slice": lambda y, good: y[::2],
-    "take": lambda y, good: y[[2, 0, 0]],
-    "mask": lambda y, good: y[good],
-    "along": lambda y, good: og.take_along_axis(y, np.array([[0, 2, 2, 0]]), 0),
-    "overwrite": lambda y, good: og.index_put(y, [np.array([1, 3])], 1.0),
-    "stride": lambda y, good: og.op("Conv", y[None, None], np.ones((1, 1, 1, 2)), strides=[2, 1]),
-    "step": lambda y, good: og.scan(lambda s, i: (s + y[i], None), y[0], og.constant([2, 0]))[0],
-}
-PAIRS = [(b, "where") for b in BETWEEN] + [("network", r) for r in READERS if r != "where"]
-PAIRS += [("recurrence", "slice"), ("branch", "take"), ("conv", "mask"), ("scan", "along")]
-
-
-def functions(between, reader):
-    """The function and its reference."""
-    g = og.Graph()
-    x, good = g.input("x", "float64", ["n", 4]), g.input("good", "bool", ["n"])
-    w = g.input("w", "float64", [4, 4])
-    harmless = og.where(good[:, None], x, 1)
-    ys = (READERS[reader](BETWEEN[between](og.sqrt(t), w), good) for t in (x, harmless))
-    return [og.sum(og.sin(y)) for y in ys], x, w
-
-
-def assert_equal(pair):
-    found = run([*pair[0], *pair[1]], {"x": X, "w": W, "good": GOOD})
-    for actual, expected in zip(found[: len(pair[0])], found[len(pair[0]) :], strict=True):
-        assert np.isfinite(expected).all()
-        np.testing.assert_allclose(actual, expected, rtol=1e-9, atol=1e-11)
+from support.masks import BETWEEN, GOOD, PAIRS, READERS, W, X, assert_equal, functions
+from support.running import assert_close, export, op_types, plain_session, run, run_session
 
 
 def derivatives(y, x, w):
@@ -147,7 +81,10 @@ def test_an_honest_nan_stays():
 def test_finite_slopes_cost_no_mask():
     g = og.Graph()
     x, w = g.input("x", "float32", ["n", 4]), g.weight("w", W.astype("f"))
-    assert "Where" not in op_types(export([og.grad(og.tanh(og.tanh(x @ w) @ w)[::2, [0]], w)]))
+    looked_up = w[g.input("ids", "int64", ["n"])]
+    # No NaN can arise in the first, and the second discards none.
+    for y in (og.tanh(og.tanh(looked_up @ w) @ w)[::2, [0]], og.relu(og.relu(x @ w) @ w) @ w):
+        assert "Where" not in op_types(export([og.grad(y, w)]))
 
 
 def test_a_mask_whose_dynamic_size_turns_out_to_be_1():
@@ -157,3 +94,46 @@ def test_a_mask_whose_dynamic_size_turns_out_to_be_1():
     slopes = og.jvp(og.sqrt(og.flatten(chosen)), x, x)
     feeds = {"x": np.float32([[4, 0], [1, 0], [9, 0]]), "kept": [[True, False]]}
     np.testing.assert_allclose(run(slopes, feeds), [1, 0, 0.5, 0, 1.5, 0], 1e-6)
+
+
+@pytest.mark.parametrize(("between", "reader"), PAIRS)
+def test_nan_in_a_feed_is_left_out_past_any_product(between, reader):
+    g = og.Graph()
+    x, good = g.input("x", "float64", ["n", 4]), g.input("good", "bool", ["n"])
+    w = g.input("w", "float64", [4, 4])
+    y = READERS[reader](BETWEEN[between](og.relu(x @ w) + 0.5, w), good)
+    dw, dx = og.grad(og.sin(y), [w, x])
+    session = plain_session(export([dw, dx, og.grad(dw**2, w)]))
+    feeds = [{"x": x, "w": W, "good": GOOD} for x in (np.where(GOOD[:, None], X, np.nan), X)]
+    for actual, expected in zip(*(run_session(session, each) for each in feeds), strict=True):
+        assert_close(actual, expected, 1e-12)
+
+
+MATRIX_FUNCTIONS = {
+    "cholesky": og.linalg.cholesky,
+    "solve": lambda a: og.linalg.solve(a, np.ones((4, 1))),
+    "inv": og.linalg.inv,
+    "slogdet": lambda a: og.linalg.slogdet(a).logabsdet[:, None, None],
+    "det": lambda a: og.det(og.linalg.inv(a))[:, None, None],
+}
+
+
+@pytest.mark.parametrize("name", MATRIX_FUNCTIONS)
+def test_a_matrix_that_has_no_factor_is_left_out(name):
+    g = og.Graph()
+    a, s = g.input("a", "float64", ["n", 4, 4]), g.input("s", "float64", [])
+    first = og.grad(MATRIX_FUNCTIONS[name](og.sin(s) * a)[:1], s)
+    session = plain_session(export([first, og.grad(first, s), og.jvp(first, s, 1.0)]))
+    matrices = np.stack([W @ W.T, np.zeros((4, 4))])
+    found = (run_session(session, {"a": each, "s": 1.0}) for each in (matrices, matrices[:1]))
+    assert_close(*found, 1e-12)
+
+
+def test_steps_of_padding_are_left_out_through_the_state_of_a_loop():
+    g = og.Graph()
+    xs, w = g.input("xs", "float64", ["t", 4]), g.weight("w", W)
+    _, states = og.scan(lambda h, x: (og.tanh(h @ w + x),) * 2, og.zeros([4], "float64"), xs)
+    first = og.grad(og.where(og.isnan(xs), 0, states), w)
+    session = plain_session(export([first, og.grad(first**2, w)]))
+    padded = np.concatenate([X, np.full((2, 4), np.nan)])
+    assert_close(*(run_session(session, {"xs": each}) for each in (padded, X)), 1e-12)

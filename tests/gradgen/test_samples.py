@@ -127,11 +127,13 @@ UNCLEAR = {
 
 
 @pytest.mark.parametrize("name", UNCLEAR)
-def test_what_cannot_be_proven_warns_once(name):
+def test_what_cannot_be_proven_needs_the_users_word(name):
     x = og.Graph().input("x", "float32", ["n", 4])
-    with pytest.warns(og.DerivativeWarning, match="cannot prove") as said:
-        og.hessian(UNCLEAR[name](x).reshape(-1, 4), x, batched=True)
-    assert [each.filename for each in said] == [__file__]
+    y = UNCLEAR[name](x).reshape(-1, 4)
+    for derivative in (og.jacobian, og.hessian, og.laplacian):
+        with pytest.raises(og.Error, match=r'cannot prove.*batched="assumed"'):
+            derivative(y, x, batched=True)
+        assert derivative(y, x, batched="assumed").shape[1] == 4
 
 
 def parsed(signature, body, **ints):
@@ -149,7 +151,7 @@ def test_the_node_is_named():
         og.jacobian(g["y"], g["x"], batched=True)
     body = "f = Reshape(x, flat)  [pick] p = Gather(f, i)  y = Unsqueeze(p, flat)"
     g = parsed(signature.replace("[n,2] y", "[n,1] y"), body, flat=[-1])
-    with pytest.warns(og.DerivativeWarning, match=r"Gather \(node 'pick'\)"):
+    with pytest.raises(og.Error, match=r"cannot prove that Gather \(node 'pick'\)"):
         og.jacobian(g["y"], g["x"], batched=True)
 
 

@@ -1,101 +1,12 @@
 """Functions as exporters spell them, at the points where the chain rule through the steps fails."""
 
 import numpy as np
-import onnx
 import pytest
 
 import onnxgrad as og
 from support import taylor
 from support.running import export, run, run_model
-
-# Exporters store their constants as weights, whose values no derivative may count on.
-NUMBERS = "float zero = {0}, float half = {0.5}, float one = {1}, float two = {2}, float k = {1.5},"
-NUMBERS += "float pi = {3.1415927}, float right = {1.5707964}, int64[1] last = {1}"
-
-ON_AXES = [(1, 0), (-2, 0), (0, 3), (1.5, 1e-22), (1, 1), (-1, -2)]
-TIES = [(0, 0), (1.25, 1.25), (-1, 2), (3, 0.5)]
-LEGS = [(2, 2), (-1, 1), (0, 3), (3, 4)]
-
-
-def huber(d):
-    is_near = np.abs(d.value) < 1.5
-    return taylor.where(is_near, d * d * 0.5, (d * np.sign(d.value) - 0.75) * 1.5)
-
-
-# The nodes from a and b to y, the function, and the points.
-SPELLINGS = {
-    "atan2_torch": (
-        """q = Div(a, b) t = Atan(q) up = Greater(a, zero) p = Add(t, pi) m = Sub(t, pi)
-        u = Where(up, p, m) left = Less(b, zero) r = Where(left, u, t) n = IsNaN(r)
-        y = Where(n, zero, r)""",
-        *(taylor.arctan2, ON_AXES),
-    ),
-    "atan2_jax": (
-        """q = Div(a, b) t = Atan(q) up = GreaterOrEqual(a, zero) p = Add(t, pi) m = Sub(t, pi)
-        u = Where(up, p, m) down = Neg(right) v = Where(up, right, down) left = Less(b, zero)
-        r = Where(left, u, v) is_right = Greater(b, zero) y = Where(is_right, t, r)""",
-        *(taylor.arctan2, ON_AXES),
-    ),
-    "atan2_tf": (
-        """s = Sign(b) m = Mul(s, s) o = Sub(m, one) u = Add(b, o) q = Div(a, u) t = Atan(q)
-        y = Mul(m, t)""",
-        *(taylor.arctan2, ON_AXES),
-    ),
-    "atan_of_exp": (
-        "d = Sub(a, b) e = Exp(d) y = Atan(e)",
-        lambda a, b: -taylor.arctan(taylor.exp(b - a)),
-        [(100, 0), (50, 0), (1, 1)],
-    ),
-    "atan_of_huge": (
-        "p = Mul(a, b) y = Atan(p)",
-        lambda a, b: -taylor.arctan(1 / (a * b)),
-        [(1, 1e30), (1, 2)],
-    ),
-    "logaddexp_torch": (
-        "p = Exp(a) q = Exp(b) s = Add(p, q) y = Log(s)",
-        *(taylor.logaddexp, [*TIES, (100, 99), (-120, -121)]),
-    ),
-    "logaddexp_jax": (
-        """m = Max(a, b) d = Sub(a, b) s = Abs(d) n = Neg(s) e = Exp(n) p = Add(e, one) l = Log(p)
-        y = Add(m, l)""",
-        *(taylor.logaddexp, TIES),
-    ),
-    "cross_entropy_with_logits": (
-        """r = Relu(a) p = Mul(a, b) d = Sub(r, p) s = Abs(a) n = Neg(s) l = Softplus(n)
-        y = Add(d, l)""",
-        *(lambda a, b: taylor.softplus(a) - a * b, TIES),
-    ),
-    "smooth_l1_torch": (
-        """d = Sub(a, b) s = Abs(d) h = Mul(half, s) q = Mul(h, s) c = Mul(half, k) o = Sub(s, c)
-        l = Mul(k, o) near = Less(s, k) y = Where(near, q, l)""",
-        *(lambda a, b: huber(a - b), TIES),
-    ),
-    "huber_jax": (
-        """d = Sub(a, b) s = Abs(d) m = Min(s, k) o = Sub(s, m) p = Pow(m, two) q = Mul(half, p)
-        l = Mul(k, o) y = Add(q, l)""",
-        *(lambda a, b: huber(a - b), TIES),
-    ),
-    "hypot_jax": (
-        """p = Abs(a) q = Abs(b) hi = Max(p, q) lo = Min(p, q) z = Equal(hi, zero)
-        d = Where(z, one, hi) r = Div(lo, d) s = Mul(r, r) t = Add(one, s) u = Sqrt(t)
-        y = Mul(hi, u)""",
-        *(taylor.hypot, LEGS),
-    ),
-    "power_spectrum": (
-        "p = Mul(a, a) q = Mul(b, b) s = Add(p, q) r = Sqrt(s) y = Mul(r, r)",
-        *(lambda a, b: a * a + b * b, [*TIES, (1e-22, 0)]),
-    ),
-    "length_squared": (
-        "p = Mul(a, a) q = Pow(b, two) s = Add(p, q) r = Sqrt(s) y = Pow(r, two)",
-        *(lambda a, b: a * a + b * b, [*TIES, (1e-22, 0)]),
-    ),
-}
-
-
-def model_of(nodes, shape="n"):
-    header = '<ir_version: 10, opset_import: ["" : 20]>'
-    graph = f"f (float[{shape}] a, float[{shape}] b) => (float[n] y) <{NUMBERS}>"
-    return onnx.parser.parse_model(f"{header} {graph} {{ {nodes} }}")
+from support.spellings import SPELLINGS, model_of
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
@@ -153,14 +64,14 @@ ROOTS = {
 
 
 @pytest.mark.parametrize("name", ROOTS)
-def test_the_root_of_squares_is_flat_at_0(name, provider):
+def test_a_length_has_the_gradient_0_at_0_and_no_hessian(name, provider):
     g = og.load(model_of(ROOTS[name], "n, 2"))
     slope = og.grad(g["y"], g["a"])
     tensors = [slope, og.jvp(g["y"], g["a"], 1), og.jvp(slope, g["a"], 1)]
     reverse, forward, second = run(tensors, {"a": np.float32([[0, 0], [3, 4]])}, provider)
     np.testing.assert_allclose(reverse, [[0, 0], [0.6, 0.8]], 1e-6)
     np.testing.assert_allclose(forward, [0, 1.4], 1e-6)
-    np.testing.assert_allclose(second, [[0, 0], [0.032, -0.024]], 1e-5)
+    np.testing.assert_allclose(second, [[np.nan, np.nan], [0.032, -0.024]], 1e-5)
 
 
 def test_a_pattern_holds_for_any_value_of_a_weight(provider):

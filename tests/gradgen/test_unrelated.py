@@ -1,4 +1,4 @@
-"""The warning about an x that y was not computed from."""
+"""What is said of an x that y was not computed from."""
 
 import pickle
 
@@ -26,16 +26,21 @@ def x():
 
 
 @pytest.mark.parametrize("name", DERIVATIVES)
-def test_a_slice_made_after_y_warns_once_at_the_callers_line(name, x):
-    with pytest.warns(og.DerivativeWarning, match="does not depend on.*index the result") as said:
-        result = DERIVATIVES[name](og.sin(x), x[:, 0])
+def test_a_slice_made_after_y_is_refused_and_an_unused_input_warns(name, x):
+    with pytest.raises(og.Error, match=r"does not depend on.*index the result"):
+        DERIVATIVES[name](og.sin(x), x[:, 0])
+    with pytest.warns(og.DerivativeWarning, match="does not depend on") as said:
+        result = DERIVATIVES[name](og.sin(x), x.graph.weight("w", np.float32([1, 2])))
     assert [each.filename for each in said] == [__file__]
     assert not run(result, {"x": np.ones((3, 2), "float32")}).any()
 
 
 def test_so_does_a_slice_under_a_second_derivative_and_an_input_that_only_gives_a_shape(x):
-    with pytest.warns(og.DerivativeWarning):
+    with pytest.raises(og.Error, match="allow_unused=True"):
         og.grad(og.grad(og.sin(x), x), x[:, 0])
+    assert not run(
+        og.grad(og.sin(x), x[:, 0], allow_unused=True), {"x": np.ones((3, 2), "f")}
+    ).any()
     other = x.graph.input("other", "float32", ["m"])
     with pytest.warns(og.DerivativeWarning, match="other") as said:
         og.grad(og.sum(x) * og.ones_like(other), [x, other])

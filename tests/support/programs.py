@@ -117,7 +117,9 @@ class Value(NamedTuple):
 class Program:
     """`y`, the `feeds` on which it must equal `expected`, and a `story` of how it was made."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, edit=None, edit_file=lambda model: model):
+        """`edit` changes y before each derivative, and `edit_file` each file that is loaded."""
+        self.edit, self.edit_file = edit, edit_file
         self.choose, self.numbers = random.Random(seed), np.random.default_rng(seed)
         self.dtype = self.choose.choice(["float64", "float64", "float32"])
         self.is_dynamic = self.choose.random() < 0.6
@@ -137,6 +139,9 @@ class Program:
         while order:
             y = self._finite_part(y)
             y = self._reloaded(y) if self.choose.random() < 0.3 else y
+            if self.edit:
+                variables = [x.tensor for x, _ in self.variables]
+                y = y._replace(tensor=self.edit(y.tensor, variables, len(self.story)))
             y, spent = self._derivative(y, order)
             order -= spent
             if order and self.choose.random() < 0.4:
@@ -259,7 +264,8 @@ class Program:
 
     def _reloaded(self, y):
         self.story.append("reload")
-        self.graph = og.load(og.to_onnx({"y": y.tensor}, list(self.graph.inputs.values())))
+        model = og.to_onnx({"y": y.tensor}, list(self.graph.inputs.values()))
+        self.graph = og.load(self.edit_file(model))
         self.variables = [
             (x._replace(tensor=self.graph[f"in{i}"]), numbers)
             for i, (x, numbers) in enumerate(self.variables[:2])
@@ -291,7 +297,7 @@ class Program:
                 and y.series.size * numbers.size ** powers.get(name, 0) <= MOST_ELEMENTS
             ]
         )
-        options = {}
+        options = {"allow_unused": True}
         if kind in powers:
             options["mode"] = self.choose.choice(["forward", "reverse"])
             options["chunk_size"] = self.choose.choice([None, None, None, 2])

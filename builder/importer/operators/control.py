@@ -6,15 +6,14 @@ from onnx import GraphProto, ValueInfoProto
 
 from ... import ops
 from ... import primitives as P
-from ...files.conventions import PLAIN_BRANCH
+from ...files.marks import PLAIN_BRANCH, PROVEN_LOOP, Mark
 from ...ir import sizes
-from ...ir.node import Tensors, scope
+from ...ir.node import Tensors
 from ...ir.tensor import Tensor
 from ...ir.values import known_array
 from ...ops import Operand
 from ..nodes import outer_names, subgraphs_of
 from ..registry import NodeInfo, Unsupported, importer
-from .linalg import MARKED, restored
 from .sequence_forms import Listed, Stacked, as_sequence, items_of, joined
 
 Step = Callable[..., Sequence[Tensor]]
@@ -63,7 +62,7 @@ def _common_ranks(first: Sequence[Tensor], second: Sequence[Tensor]) -> dict[int
 def _if(
     condition: Tensor, *, then_branch: GraphProto, else_branch: GraphProto, node: NodeInfo
 ) -> list[Tensor] | Tensors:
-    if else_branch.name == PLAIN_BRANCH:
+    if node.namespace.mark == Mark(PLAIN_BRANCH):
         return node.call(else_branch, [])
     known = known_array(condition)
     if known is not None:
@@ -182,11 +181,9 @@ def _loop(
     body: GraphProto,
     node: NodeInfo,
 ) -> list[Tensor]:
-    if body.name in MARKED:
-        return [restored(MARKED[body.name], *initial[1:]), *initial[1:]]
-    # The derivative loops that we export declare only what was proven. Without that, each order
+    # The loops that we export declare only what was proven. Without that, each order
     # would pad states whose symbols differ though their sizes cannot.
-    is_ours = scope.origin is not None and scope.origin.order > 0
+    is_ours = node.namespace.mark == Mark(PROVEN_LOOP)
     steady = [slot for slot in range(len(initial)) if is_ours and _keeps_shape(body, slot)]
 
     def step(index: Tensor, *state: Tensor) -> list[Tensor]:

@@ -3,13 +3,11 @@
 from ... import ops
 from ... import primitives as P
 from ...dtypes import INT64, is_float
-from ...files.conventions import SLOTS_MARK
 from ...ir import sizes
-from ...ir.node import Primitive, Tensors
 from ...ir.sizes import Shape, product
 from ...ir.tensor import Tensor
 from ...ir.values import elements, shape_of
-from ..registry import NodeInfo, Unsupported, constant_ops, importer
+from ..registry import Unsupported, constant_ops, importer
 
 constant_ops("ArgMax ArgMin Hardmax NonMaxSuppression")
 
@@ -65,48 +63,11 @@ def _scatter_product(x: Tensor, index: Tensor, updates: Tensor, axis: int) -> Te
     return x * ops.overwrite_along(ops.ones_like(x), index, products, axis)
 
 
-def _behind(x: Tensor, *steps: Primitive) -> Tensors:
-    """The inputs of the last of `steps`, which lead back from x by first operands, views aside."""
-    inputs: Tensors = (x,)
-    for op in steps:
-        node = inputs[0].node
-        while node.op in (P.Reshape, P.Assume, P.Identity, P.Expand, P.Concat, P.Cast, P.Fused):
-            node = node.inputs[-1 if node.op is P.Fused else 0].node
-        if node.op is not op:
-            return ()
-        inputs = node.inputs
-    return inputs
-
-
-def _scatter_by_slots(total: Tensor, index: Tensor, rest: Tensor, axis: int) -> Tensor | None:
-    """The scatter-add that export wrote as a sum over a table of slots, and a scatter of the rest.
-
-    Restoring it spares each further derivative a scatter for every gather of that form.
-    """
-    summed, left = _behind(total, P.ReduceSum, P.Take, P.Pad), _behind(rest, P.Take)
-    places = _behind(index, P.Take)
-    if not (summed and left and places) or summed[0] is not left[0] or places[1] is not left[1]:
-        return None
-    column = places[0].node
-    whole = column.inputs[0] if column.op is P.Reshape else places[0]
-    rows = ops.assume_shape(left[0], P.replace_axes(total.shape, [axis], [whole.size]))
-    return ops.take_add(rows, ops.flatten(whole), total.shape[axis], axis)
-
-
 @importer("ScatterElements", keep=False)
 def _scatter_elements(
-    x: Tensor,
-    index: Tensor,
-    updates: Tensor,
-    *,
-    axis: int = 0,
-    reduction: str = "none",
-    node: NodeInfo,
+    x: Tensor, index: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none"
 ) -> Tensor:
     axis, index = ops.as_axis(axis, x.ndim), ops.as_index(index, "ScatterElements")
-    is_marked = any(each.doc_string == SLOTS_MARK for each in node.source.attributes)
-    if is_marked and (restored := _scatter_by_slots(x, index, updates, axis)) is not None:
-        return restored
     return _scattered(x, index, updates, axis, reduction)
 
 

@@ -1,14 +1,9 @@
-"""Matrix products, the determinant, and the matrix functions that our own files mark."""
+"""Matrix products and the determinant."""
 
 from ... import ops
-from ... import primitives as P
 from ...errors import ShapeError
-from ...files.conventions import MARK_PREFIX
-from ...ir.node import Primitive
 from ...ir.tensor import Tensor
 from ..registry import NodeInfo, importer
-
-MARKED = {MARK_PREFIX + op.name: op for op in P.MATRIX_FUNCTIONS}
 
 
 @importer("MatMul", keep=False)
@@ -46,13 +41,3 @@ def _det(x: Tensor) -> Tensor:
 @importer("Inverse", domain="com.microsoft", keep=False)
 def _inverse(x: Tensor) -> Tensor:
     return ops.astype(ops.inv(ops.widened(x)), x.dtype)
-
-
-def restored(op: Primitive, *matrices: Tensor) -> Tensor:
-    """A marked function, on operands whose sizes were proven to fit when the file was written."""
-    n = matrices[0].shape[-1]
-    sides = [(n, n)] * len(matrices)
-    if op is P.Solve:
-        sides[1] = n, matrices[1].shape[-1]
-    pairs = zip(matrices, sides, strict=True)
-    return op(*(ops.assume_shape(matrix, matrix.shape[:-2] + side) for matrix, side in pairs))

@@ -1,6 +1,7 @@
 """Dropout and the random operators. A draw is a constant: derivatives hold it fixed."""
 
 from ... import ops
+from ... import primitives as P
 from ...dtypes import BOOL
 from ...ir.tensor import Tensor
 from ...ir.values import known_ints
@@ -26,7 +27,7 @@ def _dropout(
     _, mask = ops.constant_op("Dropout", wide, ratio, training, outputs=2, seed=seed)
     mask = ops.assume_shape(mask, x.dims)
     kept_share = 1 - ops.where(training, ops.astype(ratio, wide.dtype), 0)
-    return ops.astype(ops.where(mask, wide / kept_share, 0), x.dtype), mask
+    return ops.astype(ops.where(P.Kink(mask), wide / kept_share, 0), x.dtype), mask
 
 
 @importer("Dropout-7", "Dropout-10", keep=False)

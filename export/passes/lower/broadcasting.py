@@ -5,7 +5,7 @@ from typing import Any
 from ....builder import match, ops
 from ....builder import primitives as P
 from ....builder.dtypes import FLOAT16, FLOAT32
-from ....builder.ir.sizes import at_least, is_static
+from ....builder.ir.sizes import at_least, is_static, product
 from ....builder.ir.tensor import Tensor
 from ....builder.ir.values import sizes_tensor
 from ..kernel import kernel
@@ -40,16 +40,21 @@ def _select_rows(y: Tensor, condition: Tensor, a: Tensor, b: Tensor) -> Tensor |
     if not y.has_rank or y.ndim < 2 or not in_derivative() or not _is_worthwhile(y):
         return None
     x = a if match.constant(b) == 0 else b
-    is_by_rows = condition.shape == (*y.shape[:-1], 1) and y.shape[-1] != 1
+    shape = (1,) * (y.ndim - condition.ndim) + condition.shape
+    leading = max((axis + 1 for axis, size in enumerate(shape) if size != 1), default=0)
+    width = product(y.shape[leading:])
+    is_by_rows = leading and shape[:leading] == y.shape[:leading] and width != 1
     if not is_by_rows or x.dims != y.dims or 0 not in (match.constant(a), match.constant(b)):
         return None
-    if not is_wide(y.shape[-1]):
+    if not is_wide(width):
         # Only copies stay: the simplifications would take a plain Expand out again.
-        copies = y.shape[-1]
-        is_few = isinstance(copies, int) and copies > 1
-        return P.Where(ops.concatenate([condition] * int(copies), -1), a, b) if is_few else None
+        is_few = isinstance(width, int) and width > 1 and width == y.shape[-1]
+        if not is_few:
+            return None
+        copies = ops.concatenate([condition] * int(width), -1)
+        return P.Where(P.Kink(copies) if match.is_kink(condition) else copies, a, b)
     count = condition.size
-    rows = with_zero_row(ops.reshape(x, [count, y.shape[-1]]), 0)
+    rows = with_zero_row(ops.reshape(x, [count, width]), 0)
     sides = ops.iota(count), sizes_tensor([count])
     index = ops.where(ops.flatten(condition), *(sides if x is a else sides[::-1]))
     return ops.reshape(ops.take(rows, index, 0), y.shape)

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from ....builder import ops
 from ....builder import primitives as P
 from ....builder.dtypes import FLOAT32, FLOAT64
-from ....builder.files.conventions import SOFTPLUS_IS_LINEAR
-from ....builder.ir.node import Primitive
+from ....builder.ir.node import Primitive, Tensors
 from ....builder.ir.tensor import Tensor
 from ....builder.ops import cos, exp, log, sin, sqrt, where
+from ..marks import marked
 from ..rewriter import Rules, current
 from ..tables import is_for_cpu, is_small
 
@@ -18,11 +18,13 @@ RULES = Rules()
 lowering = RULES.register
 
 _Function = Callable[[Tensor], Tensor]
+# Short of where Exp overflows in float32, and far past where softplus(x) rounds to x.
+_SOFTPLUS_IS_LINEAR = 80
 
 
 def _in_float64(op: Primitive) -> Callable[[_Function], _Function]:
     def register(function: _Function) -> _Function:
-        lowering(op)(lambda y, x: function(x) if x.dtype == FLOAT64 else None)
+        lowering(op)(lambda y, x: marked(y.node, function, x) if x.dtype == FLOAT64 else None)
         return function
 
     return register
@@ -110,24 +112,26 @@ def _has_quick_softplus(x: Tensor) -> bool:
 
 
 def _capped_exp(x: Tensor) -> Tensor:
-    return exp(ops.minimum(x, SOFTPLUS_IS_LINEAR))
+    return exp(ops.minimum(x, _SOFTPLUS_IS_LINEAR))
 
 
-@lowering(P.Softplus)
-def _quick_softplus(y: Tensor, x: Tensor) -> Tensor | None:
+def _quick_softplus(x: Tensor) -> Tensor:
     """Three times as fast as the CPU kernel, and as accurate, also in the tail."""
-    if not _has_quick_softplus(x):
-        return None
     grown = _capped_exp(x)
     shifted = grown + 1
     rounding = grown - (shifted - 1)
     return ops.maximum(x, log(shifted) + rounding / shifted)
 
 
+lowering(P.Softplus)(
+    lambda y, x: marked(y.node, _quick_softplus, x) if _has_quick_softplus(x) else None
+)
+
+
 @lowering(P.Logistic)
-def _logistic(y: Tensor, x: Tensor) -> Tensor:
+def _logistic(y: Tensor, x: Tensor) -> Tensors | Tensor:
     if _has_quick_softplus(x) and any(node.op is P.Softplus for node in current().readers(x)):
-        return _capped_exp(x) / (_capped_exp(x) + 1)
+        return marked(y.node, lambda x: _capped_exp(x) / (_capped_exp(x) + 1), x)
     return 1 / (exp(-x) + 1)
 
 

@@ -14,7 +14,7 @@ from ....builder import ops
 from ....builder import primitives as P
 from ....builder.dtypes import FLOAT32, FLOAT64, INT64
 from ....builder.ir import sizes
-from ....builder.ir.node import Primitive, Signature
+from ....builder.ir.node import Primitive, Signature, Tensors
 from ....builder.ir.tensor import Tensor
 from ..marks import is_result_of, marked
 from ..rewriter import Rules
@@ -49,10 +49,18 @@ _LU, _LDU = _factoring(elimination.lu, 1), _factoring(elimination.ldu, 2)
 def _computes(op: Primitive) -> Callable[[_Statement], _Statement]:
     def register(statement: _Statement) -> _Statement:
         @lowering(op)
-        def rule(y: Tensor, *operands: Tensor) -> Tensor | None:
+        def rule(y: Tensor, a: Tensor, *others: Tensor) -> Tensors | None:
             has_kernel = op is P.Det and y.dtype == FLOAT32
-            has_kernel = has_kernel and sizes.at_least(_LARGEST_FOR_DET, operands[0].shape[-1])
-            return None if has_kernel else marked(statement(*operands), y.node)
+            has_kernel = has_kernel and sizes.at_least(_LARGEST_FOR_DET, a.shape[-1])
+            if has_kernel:
+                return None
+            # A matrix and its transpose share their factors, so the file may hold only the one.
+            source, is_transposed = _untransposed(a)
+            if not is_transposed:
+                return marked(y.node, statement, a, *others)
+            return marked(
+                y.node, lambda t, *b: statement(t.mT, *b), source, *others, transposed=True
+            )
 
         return statement
 

@@ -11,6 +11,7 @@ from ....builder.ir.node import Node
 from ....builder.ir.sizes import Dim, product
 from ....builder.ir.tensor import Tensor
 from ..kernel import Kernel
+from ..marks import marked
 from ..rewriter import Rules, current
 from ..tables import is_for_cpu
 from ..tune.gathers import along_one_axis
@@ -66,13 +67,20 @@ def _take_add(
     may_gather = is_float(y.dtype) and is_for_cpu() and is_wide(_width(y.node))
     is_sparse = _is_sparse(count, length)
     is_large = sizes.at_least(length, _MOST_STATIC_ROWS)
-    if may_gather and is_sparse and is_large and is_wide(product(y.shape[axis + 1 :])):
-        return add_sparsely(rows, ops.flatten(index), length, axis)
-    if may_gather and not is_sparse and not sizes.at_least(_LEAST_UPDATES, count):
+    by_rows = is_sparse and is_large and is_wide(product(y.shape[axis + 1 :]))
+    by_slots = not is_sparse and not sizes.at_least(_LEAST_UPDATES, count)
+    if not may_gather or not (by_rows or by_slots):
+        return scatter_rows(ops.zeros_like(y), index, rows, axis)
+
+    def gathered(rows: Tensor, places: Tensor) -> Tensor:
+        if by_rows:
+            return add_sparsely(rows, places, length, axis)
         if ordered or _pays_to_sort(y, index):
-            return add_by_slots(rows, sorted_slots(ops.flatten(index), length, ordered), axis)
-        return add_by_slots(rows, hashed_slots(ops.flatten(index), length), axis)
-    return scatter_rows(ops.zeros_like(y), index, rows, axis)
+            return add_by_slots(rows, sorted_slots(places, length, ordered), axis)
+        return add_by_slots(rows, hashed_slots(places, length), axis)
+
+    # The mark spares each further derivative a scatter for every gather of these forms.
+    return marked(y.node, gathered, rows, ops.flatten(index), axis=axis)[0]
 
 
 @lowering(P.TakeAlongAdd)

@@ -9,7 +9,6 @@ from typing import NamedTuple
 from ....builder import ops
 from ....builder import primitives as P
 from ....builder.dtypes import INT32, INT64
-from ....builder.files.conventions import SLOTS_MARK
 from ....builder.ir import sizes
 from ....builder.ir.sizes import Dim, product
 from ....builder.ir.tensor import Tensor
@@ -27,16 +26,16 @@ def is_wide(width: Dim) -> bool:
     return not sizes.at_least(_LEAST_WIDTH - 1, width)
 
 
-def scatter_add(x: Tensor, index: Tensor, updates: Tensor, axis: int, note: str = "") -> Tensor:
+def scatter_add(x: Tensor, index: Tensor, updates: Tensor, axis: int) -> Tensor:
     attrs = {"axis": axis, "reduction": "add"}
-    return kernel("ScatterElements", x, index, updates, shape=x.shape, note=note, **attrs)
+    return kernel("ScatterElements", x, index, updates, shape=x.shape, **attrs)
 
 
-def scatter_rows(x: Tensor, index: Tensor, rows: Tensor, axis: int, note: str = "") -> Tensor:
+def scatter_rows(x: Tensor, index: Tensor, rows: Tensor, axis: int) -> Tensor:
     column = ops.reshape(index, [index.size] + [1] * (x.ndim - axis - 1))
     if not current().target.fills_on_device:
         column = ops.astype(column, INT32)
-    return scatter_add(x, ops.broadcast_to(column, rows.shape), rows, axis, note)
+    return scatter_add(x, ops.broadcast_to(column, rows.shape), rows, axis)
 
 
 class Slots(NamedTuple):
@@ -126,7 +125,7 @@ def add_by_slots(rows: Tensor, slots: Slots, axis: int) -> Tensor:
         total = kernel("ReduceSum", gathered, sizes_tensor([axis + 1]), shape=shape, keepdims=0)
     else:
         total = ops.reshape(sum_axis(gathered, axis + 1), shape)
-    return scatter_rows(total, slots.rest_index, ops.take(rows, slots.rest, axis), axis, SLOTS_MARK)
+    return scatter_rows(total, slots.rest_index, ops.take(rows, slots.rest, axis), axis)
 
 
 def add_sparsely(rows: Tensor, index: Tensor, length: Dim, axis: int) -> Tensor:

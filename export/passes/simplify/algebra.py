@@ -8,8 +8,10 @@ import numpy as np
 from ....builder import match, ops
 from ....builder import primitives as P
 from ....builder.dtypes import BOOL, DType, is_float
+from ....builder.files.marks import CUSTOM_GRADIENT
 from ....builder.ir.tensor import Tensor
 from ....builder.ir.values import shape_of
+from ..marks import with_mark
 from ..tables import in_derivative, simplification
 
 _MAX_EXPANDED_POWER = 8
@@ -20,9 +22,23 @@ def _as(y: Tensor, x: Tensor) -> Tensor:
     return x if x.dims == y.dims else P.Expand(x, shape_of(y))
 
 
-@simplification(P.Identity, P.Residual, P.StopGradient, P.Surrogate)
-def _operand(y: Tensor, x: Tensor, *smooth: Tensor) -> Tensor:
+@simplification(P.Identity, P.Residual)
+def _operand(y: Tensor, x: Tensor) -> Tensor:
     return x
+
+
+@simplification(P.StopGradient)
+def _held(y: Tensor, x: Tensor, is_passing: bool = False) -> Tensor:
+    return x if is_passing or not is_float(x.dtype) else with_mark(x, y.node.op.name)
+
+
+@simplification(P.Surrogate)
+def _value(y: Tensor, x: Tensor, smooth: Tensor) -> Tensor:
+    op, attrs = smooth.node.op, smooth.node.attrs
+    if op is not P.Custom and op is not P.LostGradient:
+        return x
+    ignores = attrs["gradient"].ignores_arguments if op is P.Custom else attrs["ignores_arguments"]
+    return with_mark(x, CUSTOM_GRADIENT, ignores_arguments=ignores)
 
 
 @simplification(P.Refined)
@@ -122,6 +138,8 @@ def _negate_after_sum(y: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor | N
 def _whole_power(y: Tensor, x: Tensor, e: Tensor) -> Tensor | None:
     # Pow is twenty times as slow as Mul, and ONNX Runtime's LayerNorm fusion ignores its exponent.
     exponent = match.constant(e)
+    if exponent == 0.5 and in_derivative():
+        return _as(y, ops.sqrt(x))
     if exponent is None or not 0 <= exponent <= _MAX_EXPANDED_POWER or exponent % 1:
         return None
     if exponent == 0:

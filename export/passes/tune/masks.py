@@ -30,7 +30,11 @@ def _mask(condition: Tensor, like: Tensor) -> Tensor:
 def _multiply_by_mask(y: Tensor, condition: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
     if not is_float(y.dtype) or not in_derivative() or is_small(y) or not is_for_cpu():
         return None
-    if not (range_of(a).is_safe and range_of(b).is_safe and _expects_finite(condition)):
+    # Past a sum, a NaN from a feed is in the function too, unless this Where is what drops it.
+    is_kink, sides = match.is_kink(condition), (range_of(a), range_of(b))
+    if not all(x.is_clean or (is_kink and x.finite and not x.is_fed) for x in sides):
+        return None
+    if not _expects_finite(condition):
         return None
     if match.constant(b) == 0:
         return a * _mask(condition, y)

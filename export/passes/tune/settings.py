@@ -13,7 +13,6 @@ import numpy as np
 from ....builder import match, ops
 from ....builder import primitives as P
 from ....builder.dtypes import FLOAT32, FLOAT64
-from ....builder.files.conventions import SOFTPLUS_IS_LINEAR
 from ....builder.ir.interpreter import Env, Interpreter
 from ....builder.ir.node import Primitive, scope
 from ....builder.ir.tensor import Tensor
@@ -62,21 +61,6 @@ def _is_worthwhile(y: Tensor) -> bool:
     return y.dtype in _SATURATED and not is_small(y) and is_for_cpu()
 
 
-def _is_logistic(y: Tensor, x: Tensor) -> bool:
-    """As the primitive, or as a loaded file has it: exp(min(x, cap)) / (exp(min(x, cap)) + 1)."""
-    if y.node.op is not P.Div:
-        return y.node.op is P.Logistic and y.node.inputs[0] is x
-    grown, shifted = y.node.inputs
-    terms = match.operands(shifted, P.Add)
-    capped = match.operands((match.operands(grown, P.Exp) or [grown])[0], P.Min)
-    if grown.node.op is not P.Exp or len(capped) != 2 or not terms or terms[0] is not grown:
-        return False
-    return capped[0] is x and (match.constant(terms[1]), match.constant(capped[1])) == (
-        1,
-        SOFTPLUS_IS_LINEAR,
-    )
-
-
 @tuning(P.Where)
 def _needless_threshold(y: Tensor, condition: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
     """PyTorch writes softplus as where(x > 20, x, softplus(x)), and both sides are equal there."""
@@ -85,7 +69,7 @@ def _needless_threshold(y: Tensor, condition: Tensor, a: Tensor, b: Tensor) -> T
         return None
     threshold, x = compared
     is_value = b.node.op is P.Softplus and a is x is b.node.inputs[0]
-    is_slope = match.constant(a) == 1 and _is_logistic(b, x)
+    is_slope = match.constant(a) == 1 and b.node.op is P.Logistic and b.node.inputs[0] is x
     if not (is_value or is_slope) or not match.is_scalar(threshold) or threshold.is_fed:
         return None
     if match.constant(threshold) is not None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ....builder import primitives as P
-from ....builder.errors import Error, warn_of_derivative
+from ....builder.errors import Error
 from ....builder.ir import sizes
 from ....builder.ir.node import Node, differentiable_inputs
 from ....builder.ir.sizes import Atom, Leaf
@@ -152,8 +152,8 @@ def check_samples(y: Tensor, x: Tensor) -> None:
         )
 
 
-def check_independent(dy: Tensor, dx: Tensor) -> None:
-    """Prove that each row of dy comes from that row of dx. Else raise, or in doubt warn."""
+def check_independent(dy: Tensor, dx: Tensor, is_assumed: bool) -> None:
+    """Prove that each row of dy comes from that row of dx. `is_assumed` lets a doubt pass."""
     lost = None if dx.shape[0] in (0, 1) or dx.size == 0 else _loss(dy, dx)
     if lost is None:
         return
@@ -164,7 +164,9 @@ def check_independent(dy: Tensor, dx: Tensor) -> None:
             f"batched=True needs independent samples along axis 0, but {culprit} {lost.how}. "
             + _ADVICE
         )
-    warn_of_derivative(
-        f"batched=True cannot prove that {culprit} keeps the samples along axis 0 independent. If "
-        f"they mix there, the result is wrong. {_ADVICE}"
-    )
+    if not is_assumed:
+        raise Error(
+            f"batched=True cannot prove that {culprit} keeps the samples along axis 0 independent, "
+            f"and the result would be wrong if they mix. {_ADVICE} If you know that they are "
+            'independent, use batched="assumed" or --assume-independent.'
+        )

@@ -1,4 +1,6 @@
-"""Batching If and Loop. Where the items may take different paths, they run one by one."""
+"""Batching If and Loop. Where the items may take different paths or draw random
+numbers, they run one by one.
+"""
 
 from itertools import compress
 from typing import Any
@@ -24,7 +26,7 @@ def _chosen(batching: Batching, flags: list[bool]) -> list[Tensor]:
 
 @batch_rule(P.If)
 def _if(node: Node, inputs: Tangents, count: Dim) -> list[Tensor | Shared] | None:
-    if inputs[0] is not None:
+    if inputs[0] is not None or P.draws_random(node):
         return None
     given = _given(node, inputs)
     mapped = set(active_outputs(node, given, value_inputs))
@@ -42,7 +44,7 @@ def _if(node: Node, inputs: Tangents, count: Dim) -> list[Tensor | Shared] | Non
 def _loop(node: Node, inputs: Tangents, count: Dim) -> list[Tensor | Shared] | None:
     parts, given = P.LoopParts(node), _given(node, inputs)
     mapped = active_in_loop(parts, given, value_inputs)
-    if mapped.steps:
+    if mapped.steps or P.draws_random(node):
         return None
 
     def step(index: Tensor, *state: Tensor) -> list[Tensor]:

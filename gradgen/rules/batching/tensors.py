@@ -37,7 +37,7 @@ def _bypass(node: Node, inputs: Tangents, count: Dim) -> list[Shared]:
     return [Shared(node.op(*skipped, **node.attrs))]
 
 
-@batch_rule(P.Rounding)
+@batch_rule(P.Rounding, P.LostGradient)
 def _rounding(node: Node, inputs: Tangents, count: Dim) -> Tensor:
     causes = (x if many is None else many for x, many in zip(node.inputs, inputs, strict=True))
     return node.op(batched(node.inputs[0], inputs[0], count), *list(causes)[1:], **node.attrs)
