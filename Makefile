@@ -37,10 +37,12 @@ lint: $(VENV)/.has-dev
 
 OPERATOR_TESTS := tests/builder/importer tests/builder/test_operators.py \
 	tests/builder/test_paddle_operators.py tests/gradgen/test_every_operator.py tests/gradgen/test_linalg.py
+# These assert which form a size gets.
+TESTS_OF_FORMS := long_static_length or keeps_its_weights_packed
 
 sweep: $(VENV)/.has-dev
 	$(PYTEST) -q -s -m sweep
-	$(PYTEST) -q -n 2 --low-thresholds $(OPERATOR_TESTS)
+	$(PYTEST) -q -n 2 --low-thresholds $(OPERATOR_TESTS) -k "not ($(TESTS_OF_FORMS))"
 
 differential: $(VENV)/.has-dev
 	$(PYTEST) -q -n 2 -m differential
