@@ -13,6 +13,7 @@ from ..builder.graph import Graph
 from ..builder.ir.tensor import Tensor
 from ..builder.substitution import Substitution
 from ..gradgen.analysis.activity import active_nodes
+from ..gradgen.analysis.caches import caches_of
 from ..runtime.debug.debug import debug as debug_gradient
 from ..train._files import read_state, state_path
 from ..train._names import NEXT, STEP_COUNT, is_weight
@@ -33,9 +34,11 @@ def _reaching(ys: Named, candidates: Named) -> dict[str, Tensor]:
 def _default_sources(graph: Graph, ys: Named, state: Named) -> Named:
     if state:
         return _reaching(ys, {n: x for n, x in state.items() if is_weight(n)})
+    caches = caches_of(graph)
     # A stored scalar is an exponent or an epsilon, whose derivative nobody asks for.
     weights = {name: weight for name, weight in graph.weights.items() if weight.size != 1}
-    return floats(graph.inputs) or _reaching(ys, weights) or chosen_sources(graph, None)
+    inputs = {n: x for n, x in floats(graph.inputs).items() if n not in caches}
+    return inputs or _reaching(ys, weights) or chosen_sources(graph, None)
 
 
 def _as_weight(name: str, array: Array, graph: Graph) -> Tensor:

@@ -32,7 +32,12 @@ Model = Annotated[Path, Argument(metavar="MODEL", help="An ONNX file.", show_def
 Output = Annotated[Path, Option("--output", "-o", metavar="OUT", help="The file to write.")]
 Of = Annotated[
     list[str] | None,
-    Option("--of", metavar="Y", help="The value to differentiate. Default: the only float output."),
+    Option(
+        "--of",
+        metavar="Y",
+        help="The value to differentiate, or a part such as 'y[0, 3]'. Default: the only float "
+        "output.",
+    ),
 ]
 Wrt = Annotated[
     list[str] | None,

@@ -1,13 +1,17 @@
 """From the names and globs on the command line to Tensors."""
 
+import ast
+import re
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
+from typing import Any
 
 from ..builder.dtypes import is_float
 from ..builder.errors import DTypeError, Error, UnknownNameError, suggestion
 from ..builder.files.conventions import CONSTANT_PREFIX
 from ..builder.graph import Graph
 from ..builder.ir.tensor import Tensor
+from ..gradgen.analysis.caches import results_of
 
 Named = Mapping[str, Tensor]
 
@@ -25,6 +29,33 @@ def listing(names: Sequence[str], most: int = 6) -> str:
     return ", ".join(map(repr, names[:most])) + more
 
 
+def _index(node: ast.expr) -> Any:
+    if isinstance(node, ast.Tuple):
+        return tuple(map(_index, node.elts))
+    if isinstance(node, ast.Slice):
+        return slice(*(each and _index(each) for each in (node.lower, node.upper, node.step)))
+    value = ast.literal_eval(node)
+    if type(value) is not int and value not in (None, ...):
+        raise ValueError(value)
+    return value
+
+
+def _indexed(pattern: str, known: Named) -> dict[str, Tensor]:
+    """The part of a value that a pattern such as `logits[0, 3]` names, if it is one."""
+    found = re.fullmatch(r"(.+?) *(\[[^][]*])", pattern.strip())
+    if found is None or found[1] not in known:
+        return {}
+    try:
+        expression: Any = ast.parse(f"y{found[2]}", mode="eval").body
+        key = _index(expression.slice)
+    except (SyntaxError, ValueError, TypeError, RecursionError):
+        raise Error(
+            f"--of {pattern!r} has no valid index. Write whole numbers, slices and `...` as in "
+            f"NumPy, for example '{found[1]}[0, 2:5]'."
+        ) from None
+    return {pattern: known[found[1]][key]}
+
+
 def select(patterns: Sequence[str], option: str, *pools: Named) -> dict[str, Tensor]:
     """The float Tensors that names or globs choose. A glob takes the first pool that it matches."""
     known = {name: tensor for pool in pools for name, tensor in pool.items()}
@@ -32,6 +63,8 @@ def select(patterns: Sequence[str], option: str, *pools: Named) -> dict[str, Ten
     for pattern in patterns:
         # A name may itself hold a bracket or a star.
         matches = [{pattern: known[pattern]}] if pattern in known else []
+        if not matches and option == "--of" and (part := _indexed(pattern, known)):
+            matches = [part]
         matches = matches or [
             {n: t for n, t in p.items() if fnmatchcase(n, pattern)} for p in pools
         ]
@@ -53,10 +86,10 @@ def select(patterns: Sequence[str], option: str, *pools: Named) -> dict[str, Ten
 
 
 def chosen_outputs(graph: Graph, patterns: Sequence[str] | None) -> dict[str, Tensor]:
-    """What --of names: by default the only float output."""
+    """What --of names: by default the only float output that is no cache."""
     if patterns:
         return select(patterns, "--of", graph.outputs, all_values(graph))
-    outputs = floats(graph.outputs)
+    outputs = results_of(graph)
     if len(outputs) > 1:
         raise Error(
             f"the model has {len(outputs)} float outputs: {listing(list(outputs))}. "

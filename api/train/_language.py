@@ -1,19 +1,14 @@
 """The inputs of a causal language model that serve generation, and that a step supplies itself."""
 
-import re
-
 from ..builder import ops
-from ..builder.dtypes import INT64, is_float, is_integer
+from ..builder.dtypes import INT64, is_integer
 from ..builder.errors import Error
 from ..builder.graph import Graph
-from ..builder.ir.sizes import Dim
 from ..builder.ir.tensor import Tensor
+from ..gradgen.analysis.caches import caches_of
 from ._losses import IGNORED, shaped
 from ._state import step_input
 from ._weights.names import all_nodes
-
-_CACHE = re.compile(r"past|cache")
-_PAST = re.compile(r"^past(_key_values)?")
 
 
 def _tokens(graph: Graph) -> Tensor:
@@ -30,24 +25,6 @@ def _tokens(graph: Graph) -> Tensor:
     )
 
 
-def _empty_cache(graph: Graph, name: str, batch: Dim) -> Tensor:
-    past, present = graph.inputs[name], graph.outputs.get(_PAST.sub("present", name))
-    shape = list(past.shape)
-    if present is not None and present.has_rank and present.ndim == past.ndim:
-        # onnxruntime-genai's builder does not declare the size of a head.
-        pairs = zip(shape, present.shape, strict=True)
-        shape = [b if isinstance(b, int) and not isinstance(a, int) else a for a, b in pairs]
-    dynamic = [axis for axis, size in enumerate(shape) if not isinstance(size, int)]
-    if len(dynamic) > 2:
-        raise Error(
-            f"cannot tell which axis of the cache {past!r} counts the past tokens. Export the "
-            "model with only that axis and the batch dynamic, or without a cache."
-        )
-    for axis in dynamic:
-        shape[axis] = batch if shape[axis] == batch or axis != dynamic[-1] else 0
-    return ops.zeros(shape, past.dtype)
-
-
 def _needs_padding_on_the_right(logits: Tensor) -> bool:
     """GroupQueryAttention reads only how many tokens the mask has, not where they are."""
     return any(node.origin.op == "GroupQueryAttention" for node in all_nodes([logits]))
@@ -57,12 +34,12 @@ def language_inputs(graph: Graph, logits: Tensor, labels: Tensor) -> dict[Tensor
     """What takes the place of each input, `labels` included, when whole sequences are fed."""
     tokens = _tokens(graph)
     shape = tokens.shape[:2]
-    supplied = {}
-    for name, tensor in graph.inputs.items():
-        if name == "use_cache_branch":
-            supplied[tensor] = ops.zeros([1] * tensor.ndim, tensor.dtype)
-        elif _CACHE.search(name) and is_float(tensor.dtype) and tensor.has_rank:
-            supplied[tensor] = _empty_cache(graph, name, shape[0])
+    supplied = {
+        cache.past: ops.zeros(cache.empty_shape(shape[0]), cache.past.dtype)
+        for cache in caches_of(graph).values()
+    }
+    if (switch := graph.inputs.get("use_cache_branch")) is not None:
+        supplied[switch] = ops.zeros([1] * switch.ndim, switch.dtype)
     is_real = ops.ones(shape, INT64)
     if (mask := graph.inputs.get("attention_mask")) is not None and mask.dims and mask.ndim == 2:
         # The model's own mask also covers the past, so its length is a size of its own.

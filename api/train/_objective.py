@@ -8,23 +8,21 @@ from ..builder.errors import DTypeError, Error, ShapeError, suggestion
 from ..builder.graph import Graph
 from ..builder.ir.sizes import Shape
 from ..builder.ir.tensor import Tensor
+from ..gradgen.analysis.caches import results_of
+from ..gradgen.analysis.outputs import prediction_of
 from . import _losses
 from ._language import language_inputs
 from ._state import step_input
 
 LOSSES = ("mse", "l1", "cross_entropy", "binary_cross_entropy", "causal_lm")
-# The last operator of an output that already holds what each loss computes from logits.
-_SQUASHED = {"cross_entropy": "Softmax", "causal_lm": "Softmax", "binary_cross_entropy": "Sigmoid"}
 
 
 def _prediction(graph: Graph, of: str | Tensor | None, loss: str) -> Tensor:
     if of is not None:
         return of if isinstance(of, Tensor) else graph[of]
-    floats = {name: t for name, t in graph.outputs.items() if is_float(t.dtype)}
+    floats = results_of(graph)
     if loss == "causal_lm" and len(floats) > 1:
-        # The others are the cache.
-        first = next(iter(floats.values()))
-        return floats.get("logits", first)
+        return floats.get("logits", next(iter(floats.values())))
     if len(floats) != 1:
         raise Error(
             f"the model has {len(floats)} float outputs, so say which value is the prediction, "
@@ -38,19 +36,47 @@ def _fed(shape: Shape) -> list[int | None]:
     return [size if isinstance(size, int) else None for size in shape]
 
 
+def _logits(prediction: Tensor, loss: str, class_axis: int) -> tuple[Tensor, int]:
+    """What the loss takes, which for probabilities is the logits behind them, and their axis."""
+    found = prediction_of(prediction)
+    if found.meaning != "probabilities":
+        return prediction, class_axis
+    shown, axis = repr(prediction.name or "the prediction"), found.class_axis
+    if found.logits is None or (found.is_exclusive and axis is None):
+        raise Error(
+            f"{loss} takes logits, and {shown} holds a part or a rearrangement of a softmax's "
+            "probabilities. Set `of` to the logits, which `onnxgrad inspect --values` lists."
+        )
+    if found.is_exclusive == (loss == "binary_cross_entropy"):
+        source, other = (
+            ("softmax", "cross_entropy")
+            if found.is_exclusive
+            else ("sigmoid", "binary_cross_entropy")
+        )
+        raise Error(
+            f"{loss} takes logits, and {shown} holds the probabilities of a {source}. Use the "
+            f"loss {other}, or set `of` to the logits."
+        )
+    if axis is None or not found.is_exclusive:
+        return found.logits, class_axis
+    is_given = class_axis != -1 or loss == "causal_lm"
+    if is_given and ops.as_axis(class_axis, prediction.ndim) != axis:
+        raise Error(
+            f"the probabilities in {shown} add up to 1 along axis {axis}, and {loss} would take "
+            f"the classes from axis {class_axis}. Use cross_entropy with class_axis={axis}."
+        )
+    return found.logits, axis
+
+
 def _named_loss(
     graph: Graph, name: str, of: str | Tensor | None, class_axis: int
 ) -> tuple[Tensor, dict[Tensor, Tensor]]:
     if name not in LOSSES:
         raise Error(f"there is no loss {name!r}. {suggestion(name, LOSSES)}")
     prediction = _prediction(graph, of, name)
-    if prediction.node.origin.op == _SQUASHED.get(name):
-        logits = prediction.node.inputs[0].name or "its input"
-        raise Error(
-            f"{name} takes logits, and {prediction.name!r} comes out of a {_SQUASHED[name]}. "
-            f"Set `of` to {logits!r}."
-        )
     target = f"target_{prediction.name}" if "target" in graph else "target"
+    if name not in ("mse", "l1"):
+        prediction, class_axis = _logits(prediction, name, class_axis)
     if name == "causal_lm":
         labels = step_input(graph, target, INT64, [None, None])
         prediction = ops.given_rank(prediction, 3)

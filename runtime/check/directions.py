@@ -25,8 +25,8 @@ class Direction(NamedTuple):
     unit: float = 1
     # What moves, as in "'x' alone". It is empty if everything does.
     title: str = ""
-    # The share of its elements that move, of the input of which most do.
-    coverage: float = 1
+    # Whether it moves whole inputs, and not only some of their elements.
+    is_whole: bool = True
 
     def gap(
         self,
@@ -98,6 +98,5 @@ def parts(
         if not largest or not any(mask.any() for mask in chosen):
             return
         vectors = [np.where(mask, step, 0) for mask, step in zip(chosen, steps, strict=True)]
-        coverage = max(float(np.mean(mask)) for mask in chosen if mask.size)
-        yield Direction(vectors, title=_elements(names, chosen), coverage=coverage)
+        yield Direction(vectors, title=_elements(names, chosen), is_whole=False)
         largest = max(np.max(e, where=m, initial=0) for e, m in zip(effects, chosen, strict=True))

@@ -269,13 +269,7 @@ class Point:
         is_real = strength > 0 and part.gap(self._cotangents(row.order), pushed, pulled) < 1e-6
         moving = np.count_nonzero(flat(pushed))
         is_unsettled = judged.tally.open + judged.tally.faint >= moving
-        if (
-            is_real
-            and is_unsettled
-            and part.coverage > 0.1
-            and not row.caveats
-            and not self.is_flat
-        ):
+        if is_real and is_unsettled and part.is_whole and not row.caveats and not self.is_flat:
             caveat = (
                 f"finite differences cannot measure order {row.order} with respect to {part.title}."
             )

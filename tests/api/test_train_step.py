@@ -278,7 +278,7 @@ BAD_REQUESTS = [
     ("one number", lambda g, loss: {"loss": g["gain"] * 2}),
     ("Did you mean 'mse'", lambda g, loss: {"loss": "mes", "of": loss}),
     ("which value is the prediction", lambda g, loss: {"loss": "mse"}),
-    ("takes logits", lambda g, loss: {"loss": "cross_entropy", "of": og.op("Softmax", g["gain"])}),
+    ("takes logits", lambda g, loss: {"loss": "cross_entropy", "of": og.op("Sigmoid", g["gain"])}),
     ("not computed from this model", lambda g, loss: {"loss": mixed_model()[1]}),
     ("optimizer must be", lambda g, loss: {"optimizer": "adam"}),
     ("clip_norm", lambda g, loss: {"clip_norm": -1}),
