@@ -1,24 +1,17 @@
 """Grouping each forward node's derivative into a local function, which Netron can expand."""
 
 from collections import Counter
-from collections.abc import Iterator
 
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, helper
 
 from ...builder.files.conventions import FORWARD_KEY, ORDER_KEY
 from .naming import UniqueNames, derivative_name
+from .sites import reads
 
 DOMAIN = "onnxgrad"
 
 # An order, and the name of a forward node.
 _Key = tuple[str, str]
-
-
-def _reads(node: NodeProto) -> Iterator[str]:
-    yield from filter(None, node.input)
-    for attribute in node.attribute:
-        for inner in attribute.g.node:
-            yield from _reads(inner)
 
 
 def _key(node: NodeProto) -> _Key | None:
@@ -41,7 +34,7 @@ def _partition(graph: GraphProto) -> list[list[NodeProto]]:
     # For each key, the edges from other keys that are still to come.
     foreign: Counter[_Key | int] = Counter()
     for position, node in enumerate(nodes):
-        for maker in sorted({makers[name] for name in _reads(node) if name in makers}):
+        for maker in sorted({makers[name] for name in reads(node) if name in makers}):
             readers[maker].append(position)
             waiting[position] += 1
             foreign[keys[position]] += keys[maker] != keys[position]
@@ -75,7 +68,7 @@ def group_derivatives(model: ModelProto) -> None:
     run_of = {name: i for i, run in enumerate(runs) for node in run for name in node.output}
     shared = {output.name for output in graph.output}
     for i, run in enumerate(runs):
-        shared.update(name for node in run for name in _reads(node) if run_of.get(name) != i)
+        shared.update(name for node in run for name in reads(node) if run_of.get(name) != i)
     grouped = GraphProto()
     function_names = UniqueNames(function.name for function in model.functions)
     node_names = UniqueNames(node.name for node in graph.node)
@@ -86,9 +79,9 @@ def group_derivatives(model: ModelProto) -> None:
         if key is None or len(run) == 1:
             grouped.node.extend(run)
             continue
-        reads = [name for node in run for name in _reads(node) if run_of.get(name) != i]
+        outer = [name for node in run for name in reads(node) if run_of.get(name) != i]
         made = [name for node in run for name in node.output if name]
-        inputs, outputs = list(dict.fromkeys(reads)), [name for name in made if name in shared]
+        inputs, outputs = list(dict.fromkeys(outer)), [name for name in made if name in shared]
         hidden.update(set(made) - shared)
         order, forward = key
         # Netron titles a call with what follows the last dot, and ONNX Runtime splits at colons.

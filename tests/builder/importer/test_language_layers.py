@@ -100,9 +100,11 @@ def test_experts_off_the_path_keep_their_kernel():
 
 @pytest.mark.parametrize("trainable", ["w", og.train.LoRA("all-linear")], ids=["weight", "lora"])
 def test_a_refused_step_names_the_operator_and_not_its_symptom(trainable, tmp_path):
-    model = parse("""m (int64[b, t] input_ids, float[b, h, past, d] past_key) => (float[b, t, 2] y)
+    model = parse("""m (int64[b, t] input_ids, float[b, h, past, d] past_key)
+        => (float[b, t, 2] y, float[b, h, total, d] present_key)
         <float[2, 2] table = {1, 2, 3, 4}, float[2, 2] w = {1, 2, 3, 4}> {
-        x = Gather(table, input_ids)  mixed = local.Mystery(x, past_key)  y = MatMul(mixed, w) }""")
+        x = Gather(table, input_ids)  mixed, present_key = local.Mystery(x, past_key)
+        y = MatMul(mixed, w) }""")
     with pytest.raises(og.Error, match=r"^onnxgrad cannot read.*\n  Mystery \(node 'mixed'\)"):
         og.train.save_step(model, tmp_path / "step.onnx", "causal_lm", trainable)
 
