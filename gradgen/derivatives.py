@@ -65,7 +65,8 @@ def differentiating(
         refuse_late_rules(ys, xs)
     if any(node.op is P.Placeholder for node in later):
         note_taken_for_constants(ys, xs)
-    nodes, _ = active_nodes(ys, xs, Older(xs))
+    is_plain = len(later) < MAX_NODES and not any(node.origin.order for node in later)
+    nodes = later if is_plain else active_nodes(ys, xs, Older(xs))[0]
     order = orders + max((node.origin.order for node in nodes), default=0)
     if order > MAX_ORDER:
         raise Error(

@@ -200,6 +200,9 @@ class Primitive:
         dims: Any = output.dims
         if not output.has_rank or not is_static(dims) or math.prod(dims) > MAX_FOLDED_ELEMENTS:
             return None
+        if not inputs and self.fold:
+            stored: Array | None = self.fold(**attrs)
+            return stored
         arrays: list[Any] = [operand.value for operand in inputs]
         fold = self.fold_sizes if any(array.dtype == object for array in arrays) else self.fold
         with np.errstate(all="ignore"):

@@ -66,6 +66,12 @@ def distinct(function: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
 
 def constant(value: Any, dtype: DTypeLike | None = None) -> Tensor:
     """A Tensor that holds a copy of `value`. Python floats are weakly typed by default."""
+    if type(value) in (int, float) and value != 0 and isinstance(dtype, np.dtype):
+        return P.Constant(storage=_stored_literal(value, dtype))
+    return P.Constant(storage=_stored(value, dtype))
+
+
+def _stored(value: Any, dtype: Any) -> ArrayStorage:
     try:
         array = np.array(value, order="C")
     except ValueError as error:
@@ -87,8 +93,12 @@ def constant(value: Any, dtype: DTypeLike | None = None) -> Tensor:
             f"{value!r:.60} does not fit in {target}. Convert the Tensor first, with astype."
         )
     if is_float(target) and converted is not array and array.size <= MAX_FOLDED_ELEMENTS:
-        return P.Constant(storage=RoundedStorage(converted, array))
-    return P.Constant(storage=ArrayStorage(converted))
+        return RoundedStorage(converted, array)
+    return ArrayStorage(converted)
+
+
+# Rules use the same few numbers for every node. Zeros stay out, as 0.0 and -0.0 would share a key.
+_stored_literal = functools.lru_cache(256, typed=True)(_stored)
 
 
 def _real_dtype(dtype: DTypeLike) -> DType:

@@ -23,6 +23,8 @@ def _broadcast_dims(operands: Tensors) -> Any:
             continue
         if dims == ():
             dims = other
+        elif type(dims) is type(other) is tuple and dims[len(dims) - len(other) :] == other:
+            continue
         elif other != dims:
             return sizes.broadcast_shapes(*(each.shape for each in operands))
     return dims

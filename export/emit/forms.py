@@ -73,7 +73,7 @@ def _subtract(e: Emitter, node: Node) -> Value:
 
 @_form(P.Mul)
 def _multiply(e: Emitter, node: Node) -> Value:
-    for x, factor in (node.inputs, node.inputs[::-1]):
+    for x, factor in (node.inputs, node.inputs[::-1]) if node.inputs[0].dtype == FLOAT64 else ():
         if _looks_like(1, factor):
             return _times(e, e.op("Mul", x, _times(e, factor, 0.5)), 2)
     return e.op("Mul", *node.inputs)

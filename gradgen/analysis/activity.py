@@ -35,7 +35,9 @@ def active_nodes(
     for node in ancestors(outputs, stop, follow):
         if not (reached if node.op is P.Residual else active).isdisjoint(follow(node)):
             nodes.append(node)
-            found = active_outputs(node, active, follow)
+            found = (
+                active_outputs(node, active, follow) if node.op.multiple_results else node.outputs
+            )
             active.update(found)
             reached.update(found)
     return nodes, active

@@ -101,7 +101,8 @@ class Linearizer:
         if op not in UNWIDENED:
             if is_float(outputs[0].dtype):
                 inputs = tuple(map(self.primal, inputs))
-                outputs = tuple(map(self.result, outputs))
+                # The derivative of a product does not use its result.
+                outputs = outputs if op.kind == "product" else tuple(map(self.result, outputs))
             else:
                 numbers = set(differentiable_inputs(node))
                 inputs = tuple(self.primal(t, quantised=t in numbers) for t in inputs)

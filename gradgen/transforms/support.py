@@ -320,7 +320,9 @@ class Supports:
 def has_selections(outputs: Iterable[Tensor]) -> bool:
     """Whether there may be a structural zero anywhere before `outputs`."""
     places = Supports(Logic()).places_zeros
-    return any(node.op in (P.If, P.Loop) or places(node) for node in ancestors(outputs))
+    # Each element of an elementwise operator's result stays in its place.
+    nodes = (node for node in ancestors(outputs) if not node.op.elementwise or node.op is P.Cast)
+    return any(node.op is P.If or node.op is P.Loop or places(node) for node in nodes)
 
 
 def _concatenated(node: Node, masks: list[Mask]) -> Mask:

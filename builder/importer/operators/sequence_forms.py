@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from ... import ops
+from ... import match, ops
 from ... import primitives as P
 from ...dtypes import CONTAINER, INT64, DType, to_onnx_type
 from ...ir import sizes
@@ -136,9 +136,7 @@ def holding(value: Tensor, contents: Items | Held) -> Tensor:
 
 def contents_of(value: Tensor) -> Items | Held | None:
     """What `holding` recorded; None for a tensor, and for a container that came from outside."""
-    node = value.node
-    while node.op is P.Identity:
-        node = node.inputs[0].node
+    node = match.source(value).node
     if value.dtype != CONTAINER or node.op is not P.Surrogate:
         return None
     twin = node.inputs[1].node

@@ -137,7 +137,9 @@ def _cumsum(y: Tensor, x: Tensor, axis: int, exclusive: bool, reverse: bool) -> 
 @lowering(P.Mul)
 def _scale_within_sum(y: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
     """Where a sum is a product with a row of ones, that row can take up a constant factor."""
-    for total, scaled in ((a, b), (b, a)) if in_derivative() else ():
+    for total, scaled in ((a, b), (b, a)):
+        if total.node.op.elementwise or not in_derivative():
+            continue
         row_and_terms = match.operands((match.operands(total, P.Reshape) or [total])[0], P.MatMul)
         if not row_and_terms or match.constant(row_and_terms[0]) != 1 or current().is_shared(total):
             continue
