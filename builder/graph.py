@@ -40,8 +40,8 @@ class Graph:
         self._sizes: dict[str, Size] = {}
         # Groups of (input, axis) that loading made one size, which nobody has promised them to be.
         self._joined_axes: list[list[tuple[str, int]]] = []
-        # For the scores that stand for the output of a ZipMap, that output.
-        self._zipped: dict[Tensor, Tensor] = {}
+        # For a Tensor that stands for an output, as the scores of a ZipMap do, the output itself.
+        self._written_as: dict[Tensor, Tensor] = {}
         # What a loaded model says of itself, which export writes back.
         self._description: ModelProto | None = None
         # A digest of a loaded model's nodes, which two files share if they differ only in weights.

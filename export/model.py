@@ -152,8 +152,8 @@ def assemble(
     listed = None if inputs is None else _checked_inputs(inputs, graph)
     if listed:
         check_replaceable(listed, ancestors(outputs.values()), "become an input")
-    zipped = graph._zipped if graph else {}
-    outputs = {name: zipped.get(y, y) if y.name == name else y for name, y in outputs.items()}
+    originals = graph._written_as if graph else {}
+    outputs = {name: originals.get(y, y) if y.name == name else y for name, y in outputs.items()}
     results = list(outputs.values())
     prepared = prepare(results, listed or (), target_named(target))
     emitter = _emit(prepared, listed)

@@ -29,6 +29,7 @@ _REDEFINED = {
     "GridSample": (20,),
     "GroupNormalization": (21,),
     "HammingWindow": (29,),
+    "MeanVarianceNormalization": (29,),
 }
 # The versions that brought a new value of an attribute.
 _NEW_VALUES: dict[tuple[str, int], tuple[str, Any]] = {

@@ -26,6 +26,7 @@ from ..precision import redeclare, retype
 from .nodes import Namespace, outer_names, subgraphs_of
 from .provenance import note_sources
 from .size_names import SizeNames, with_shapes
+from .squeezed import rank_squeezed_outputs
 from .zipped import unzip_outputs
 
 OLDEST_OPSET = 7
@@ -152,6 +153,7 @@ def _build(
     if wanted is not None:
         retype(values, wanted)
     note_sources(proto, values)
+    rank_squeezed_outputs(graph, proto, namespace)
     graph._joined_axes = names.joined()
     if graph._joined_axes:
         _keep_measured_inputs(graph, proto)

@@ -16,4 +16,4 @@ def unzip_outputs(graph: Graph, proto: GraphProto) -> None:
                 dicts = graph._values[name]
                 with originating(dicts.node.origin):
                     scores = graph._values[name] = P.Identity(graph._values[node.input[0]])
-                scores.name, graph._zipped[scores] = name, dicts
+                scores.name, graph._written_as[scores] = name, dicts

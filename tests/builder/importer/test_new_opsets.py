@@ -74,6 +74,11 @@ def test_the_coefficients_of_hammings_window(opset, options, alpha, beta):
     assert_close(run(og.grad(g["y"], g["x"]), {"x": normal(8)}), np.float32(expected), 1e-5)
 
 
+def test_a_normalisation_of_opset_29_gives_zeros_for_equal_elements():
+    text = "g (float[2] x) => (float[2] y) { y = MeanVarianceNormalization<axes=[0]>(x) }"
+    assert run(og.load(parse(text, 29))["y"], {"x": np.float32([3, 3])}).tolist() == [0, 0]
+
+
 def test_every_importer_knows_the_attributes_of_the_newest_opset():
     for (domain, name), entry in IMPORTERS.items():
         if not domain and onnx.defs.has(name) and entry.attributes is not None:

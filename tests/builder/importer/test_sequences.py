@@ -8,6 +8,13 @@ from support.running import export, plain_session
 from support.text_models import parse, variants_of, verify_text
 
 MODELS = {
+    "bounds_that_are_slices": (
+        """m (double[4, 2] x, int64[3] offsets, int64[1] i) => (double[] y) {
+          one = Constant<value = int64[1] {1}>()  j = Add(i, one)  k = Add(j, one)
+          start = Slice(offsets, i, j)  end = Slice(offsets, j, k)  y = Slice(x, start, end)
+        }""",
+        [{"offsets": [0, 1, 4], "i": [1]}],
+    ),
     "unbind": (
         """m (double[2, 3] x, int64 i) => (double[] a, double[] b, double[] c) {
           s = SplitToSequence<axis = -1, keepdims = 0>(x)
@@ -153,3 +160,15 @@ def test_a_path_through_a_fed_sequence_is_refused():
     )
     with pytest.raises(og.Error, match=r"SequenceInsert[\s\S]*ConcatFromSequence"):
         og.grad(g["y"], g["x"])
+
+
+def test_a_map_whose_body_declares_no_types():
+    g = og.load(
+        parse("""m (float[2] a, float[3] b) => (float[5] y) {
+          s = SequenceConstruct(a, b)
+          t = SequenceMap(s) <body = f (item) => (square) { square = Mul(item, item) }>
+          y = ConcatFromSequence<axis = 0>(t)
+        }""")
+    )
+    session = plain_session(export([og.grad(g["y"], g["b"])], [g["b"]]))
+    assert session.run(None, {"b": np.float32([1, 2, 3])})[0].tolist() == [2, 4, 6]
