@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest
 
-HOSTS := web view oldest-runtime floors pythons ray gpu-wheel large-model install
+HOSTS := web view oldest-runtime floors pythons ray gpu-wheel large-model install array-api
 
 .PHONY: demo test lint sweep differential operators bench test-peers $(HOSTS:%=test-%)
 .PHONY: test-cuda test-cuda-stand-in cuda-kernels test-webgpu test-webgpu-models
@@ -53,7 +53,7 @@ operators: $(VENV)/.has-dev
 test-peers: $(VENV)/.has-dev $(VENV)/.has-peers $(VENV)/.has-examples $(VENV)/.has-casadi $(VENV)/.has-ase
 	$(PYTEST) -q -m peers
 
-test-ray test-web test-view: $(VENV)/.has-hosts
+test-ray test-web test-view test-array-api: $(VENV)/.has-hosts
 test-view: $(VENV)/.has-peers
 
 $(HOSTS:%=test-%): test-%: $(VENV)/.has-dev
@@ -103,6 +103,7 @@ bench: $(VENV)/.has-peers
 	$(BIN)/python benchmarks/fine_tuning.py
 	$(BIN)/python benchmarks/generator.py
 	$(BIN)/python benchmarks/sparse.py
+	$(BIN)/python benchmarks/decompositions.py
 	$(BIN)/python benchmarks/checking.py
 	$(BIN)/python benchmarks/debugging.py
 	$(BIN)/python benchmarks/files.py

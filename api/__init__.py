@@ -6,6 +6,7 @@ There is one concept, the symbolic `Tensor`. Derivatives are Tensors too, so the
     Differentiate    `grad`, `value_and_grad`, `jvp`, `hvp`, `jacobian`, `hessian`, `laplacian`
     Sparse matrices  `sparse_jacobian`, `sparse_hessian`
     Transform        `vmap`, `substitute`, `stop_gradient`, `jvp_rule`, `custom_gradient`
+    Compute          `linalg`, `special`, `custom_root`; NumPy's own functions take Tensors too
     Write            `save`, `to_onnx`
     Run and check    `Session`, `check`, `debug`
     Explain          `explain.integrated_gradients`, `explain.grad_cam`, `explain.smoothgrad`
@@ -26,6 +27,7 @@ import typing as _typing
 from . import _numpy  # noqa: F401  (lets NumPy's functions take Tensors)
 from . import explain as explain
 from . import linalg as linalg
+from . import special as special
 from . import train as train
 from ._derivatives import grad as grad
 from ._derivatives import hessian as hessian
@@ -56,6 +58,7 @@ from .export.write import save as save
 from .gradgen import gradient_op as _gradient_op  # noqa: F401  (registers its importer)
 from .gradgen.custom import custom_gradient as custom_gradient
 from .gradgen.custom import jvp_rule as jvp_rule
+from .gradgen.roots import custom_root as custom_root
 from .gradgen.sparse.matrices import SparseMatrix as SparseMatrix
 from .gradgen.vmap import vmap as vmap
 from .runtime.check.check import check as check
@@ -71,7 +74,7 @@ from .runtime.session import Session as Session
 
 # Type checkers take the names above as they stand, and could not follow this list.
 if not _typing.TYPE_CHECKING:
-    __all__ = ["explain", "linalg", "train"]
+    __all__ = ["explain", "linalg", "special", "train"]
     __all__ += [
         name
         for name, value in list(globals().items())

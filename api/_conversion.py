@@ -1,9 +1,11 @@
 """The numbers of a Tensor that depends on no input."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from types import FrameType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -11,13 +13,15 @@ from numpy.typing import DTypeLike
 from .builder import ops
 from .builder import primitives as P
 from .builder.dtypes import Array, is_float
-from .builder.errors import DTypeError
-from .builder.ir.node import Node, differentiable_inputs, originating
+from .builder.errors import DTypeError, users_frame, warn_of_derivative
+from .builder.ir.node import Node, differentiable_inputs, next_serial, originating
 from .builder.ir.tensor import PROTOCOLS, Tensor
 from .builder.ir.walk import ancestors
 from .runtime.session import Session
 
 _variables: ContextVar[frozenset[Tensor]] = ContextVar("variables", default=frozenset())
+# For each weight, the serial number at which a value that depends on it was first converted.
+_first_copies: WeakKeyDictionary[Node, int] = WeakKeyDictionary()
 
 _INSTEAD = {
     "a truth value": "Choose with og.where or og.cond, and repeat with og.while_loop.",
@@ -98,7 +102,38 @@ def _numbers(x: Tensor, wanted: str) -> Array:
             f"cannot convert {x!r} to {wanted}: it is symbolic, since it depends on {obstacle}. "
             + _INSTEAD.get(wanted, _INSTEAD_OF_A_NUMBER)
         )
+    if is_float(x.dtype):
+        _note_copy(x)
     return _computed(x)
+
+
+def _note_copy(x: Tensor) -> None:
+    weights = [n for n in ancestors([x], follow=differentiable_inputs) if n.op is P.Weight]
+    if weights and (caller := users_frame()[0]) and _is_in_scipy(caller):
+        raise DTypeError(
+            f"cannot give {x!r} to SciPy's {caller.f_code.co_name}, which would compute with NumPy "
+            "and drop the derivative with respect to the weights. Use a function that "
+            "docs/array-code.md lists or, to treat it as a constant, pass np.asarray of it."
+        )
+    for weight in weights:
+        _first_copies.setdefault(weight, next_serial())
+
+
+def _is_in_scipy(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("scipy.")
+
+
+def warn_of_copies(ys: Sequence[Tensor], xs: Sequence[Tensor]) -> None:
+    """Warn if `ys` may have been computed from numbers that were taken out of one of `xs`."""
+    for x in (x for x in xs if x.node in _first_copies):
+        later = (node for node in ancestors(ys) if node.serial > _first_copies[x.node])
+        if any(node.op is P.Constant and is_float(node.outputs[0].dtype) for node in later):
+            warn_of_derivative(
+                f"{x!r}, or a value computed from it, was converted to numbers, as by float, "
+                "math.sin or np.array. If y uses those numbers, the derivative treats them as "
+                "constants. To include them, use NumPy's functions and np.stack on the Tensors."
+            )
+            return
 
 
 def _array(x: Tensor, dtype: DTypeLike | None = None, copy: Any = None) -> Array:

@@ -5,12 +5,12 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar, cast, overload
 
-from ._conversion import differentiating_in
+from ._conversion import differentiating_in, warn_of_copies
 from .builder import ops
 from .builder import primitives as P
 from .builder.errors import DTypeError, NotDifferentiableError, warn_of_derivative
 from .builder.ir.tensor import Tensor
-from .builder.ir.trees import entries_for, flat, is_nested, leaves, map_leaves, with_leaves
+from .builder.ir.trees import entries_for, flat, is_nested, map_leaves, with_leaves
 from .gradgen import derivatives, matrices
 from .gradgen.analysis.dependence import unrelated
 from .gradgen.laplacian import laplacian as _laplacian
@@ -54,8 +54,8 @@ def _on_structures(function: _Function, result: str) -> _Function:
         trees = {role: given[role] for role in "yx"}
         for role in given.keys() & _SEEDS.keys():
             given[role] = _seeds(trees[_SEEDS[role]], given[role], role)
-        ys = given["y"] = derivatives.float_tensors(leaves(given["y"], "y"), "y")
-        xs = derivatives.float_tensors(leaves(given["x"], "x"), "x")
+        ys = given["y"] = derivatives.float_tensors(given["y"], "y")
+        xs = derivatives.float_tensors(given["x"], "x")
         found = function(**{**given, "x": [_as_used(ys, x) for x in xs]})
         if all(map(ops.is_weak, ys + xs)) and not any(map(ops.has_float_dtype, flat(given))):
             ops.paired(found, function(**ops.widest({**given, "x": xs})))
@@ -84,6 +84,7 @@ def _as_used(ys: Sequence[Tensor], x: Tensor) -> Tensor:
 
 def _check_related(y: Any, x: Any) -> None:
     ys = flat(y)
+    warn_of_copies(ys, flat(x))
     idle = unrelated(ys, [_as_used(ys, each) for each in flat(x)])
     if not idle:
         return

@@ -11,7 +11,7 @@ import numpy as np
 
 from . import _functions, _numpy_extras, array_api
 from .builder import ops
-from .builder.errors import DTypeError
+from .builder.errors import DTypeError, users_frame
 from .builder.ir.tensor import PROTOCOLS, Tensor
 
 _Function = Callable[..., Any]
@@ -22,7 +22,7 @@ _SPELLINGS = {
     **{"amax": "max", "amin": "min", "conjugate": "conj", "concatenate": "concat"},
     **{"invert": "bitwise_invert", "float_power": "pow", "asanyarray": "asarray"},
     **{"left_shift": "bitwise_left_shift", "right_shift": "bitwise_right_shift"},
-    **{"cumsum": "cumulative_sum", "cumprod": "cumulative_prod", "psi": "digamma"},
+    **{"cumsum": "cumulative_sum", "cumprod": "cumulative_prod"},
 }
 _KEYWORDS = {"a_min": "min", "a_max": "max", "ddof": "correction", "newshape": "shape"}
 # They choose a layout in memory or an algorithm, and no value.
@@ -42,7 +42,9 @@ def _published(module: ModuleType) -> Mapping[str, Any]:
     return {n: f for n, f in vars(module).items() if n[0] != "_" and inspect.isfunction(f)}
 
 
-_TOP = {**_listed(_functions), **_published(array_api), **_numpy_extras.NUMPY}
+# SciPy's special functions are ufuncs too.
+_TOP = {**_published(array_api.special), **_listed(_functions)}
+_TOP |= {**_published(array_api), **_numpy_extras.NUMPY}
 _TABLES = {
     "numpy": _TOP | {name: _TOP[ours] for name, ours in _SPELLINGS.items() if ours in _TOP},
     "numpy.linalg": {**_published(array_api.linalg), **_numpy_extras.LINALG},
@@ -134,9 +136,7 @@ def _array_ufunc(x: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **option
 
 def _is_updating(out: Any, inputs: Sequence[Any]) -> bool:
     """Whether the user wrote `array += tensor`, which makes the name stand for our result."""
-    frame = inspect.currentframe()
-    while frame and frame.f_globals.get("__name__", "").startswith("onnxgrad."):
-        frame = frame.f_back
+    frame = users_frame()[0]
     is_whole = isinstance(out, np.ndarray) and out is inputs[0] and out.base is None
     return is_whole and frame is not None and frame.f_code.co_code[frame.f_lasti] == _BINARY_OP
 

@@ -19,14 +19,6 @@ from .builder.ops import Axes, Operand, as_float, as_tensor, where
 _DEFINED_ABOVE = set(globals())
 
 
-def _of_truths(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return lambda *operands: function(*(ops.astype(each, bool) for each in operands))
-
-
-logical_and, logical_or = _of_truths(ops.logical_and), _of_truths(ops.logical_or)
-logical_xor, logical_not = _of_truths(ops.logical_xor), _of_truths(ops.logical_not)
-
-
 def exp2(x: Operand) -> Tensor:
     return 2 ** as_float(x, "exp2")
 
@@ -317,6 +309,13 @@ def _norm(x: Operand, ord: Any = None, axis: Axes = None, keepdims: bool = False
     return ops.expand_dims(y, axes) if keepdims else y
 
 
+def _cond(x: Operand, p: Any = None) -> Tensor:
+    if p in (None, 2, -2):
+        values = ops.svdvals(x)
+        return (values[..., 0] / values[..., -1]) ** (-1 if p == -2 else 1)
+    return linalg.matrix_norm(x, ord=p) * linalg.matrix_norm(ops.inv(x), ord=p)
+
+
 def _multi_dot(arrays: Sequence[Operand]) -> Tensor:
     return functools.reduce(ops.dot, ops.common(*arrays))
 
@@ -335,4 +334,4 @@ NUMPY: dict[str, Callable[..., Any]] = {
 }
 NUMPY.update(where=ops.public(_where), shape=_shape, size=_size, ndim=lambda x: x.ndim)
 NUMPY.update(iscomplexobj=lambda x: False, isrealobj=lambda x: True)
-LINALG = {"norm": ops.public(_norm), "multi_dot": ops.public(_multi_dot)}
+LINALG = {"norm": ops.public(_norm), "multi_dot": ops.public(_multi_dot), "cond": ops.public(_cond)}

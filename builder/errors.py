@@ -4,6 +4,7 @@ import difflib
 import inspect
 import warnings
 from collections.abc import Iterable
+from types import FrameType
 
 
 class Error(Exception):
@@ -41,12 +42,17 @@ class DerivativeWarning(UserWarning):
     """A derivative may not be the one that was meant."""
 
 
-def warn_of_derivative(message: str) -> None:
-    """Warn at the user's own line, since Python shows a warning only once for each line."""
-    frame, level = inspect.currentframe(), 1
+def users_frame() -> tuple[FrameType | None, int]:
+    """The innermost running code that is not ours, and its stack level as seen by the caller."""
+    frame, level = inspect.currentframe(), 0
     while frame and frame.f_globals.get("__name__", "").startswith("onnxgrad."):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, DerivativeWarning, stacklevel=level)
+    return frame, level
+
+
+def warn_of_derivative(message: str) -> None:
+    """Warn at the user's own line, since Python shows a warning only once for each line."""
+    warnings.warn(message, DerivativeWarning, stacklevel=users_frame()[1])
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

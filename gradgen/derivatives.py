@@ -12,6 +12,7 @@ from ..builder.files.reclaiming import collecting_seldom
 from ..builder.ir import sizes
 from ..builder.ir.node import originating, scope
 from ..builder.ir.tensor import Tensor, graph_of, is_borrowable
+from ..builder.ir.trees import leaves
 from ..builder.ir.values import shape_of, sizes_tensor
 from ..builder.ir.walk import Older, ancestors
 from ..builder.limits import MAX_NODES, MAX_ORDER
@@ -31,11 +32,8 @@ Many = Tensor | Sequence[Tensor]
 
 
 def float_tensors(values: Many, role: str) -> list[Tensor]:
-    listed: list[Any] = list(values) if isinstance(values, list | tuple) else [values]
+    listed = leaves(values, role)
     for value in listed:
-        if not isinstance(value, Tensor):
-            hint = f" Look the name up with g[{value!r}]." if isinstance(value, str) else ""
-            raise DTypeError(f"{role} must be a Tensor or a list of them, not {value!r:.60}.{hint}")
         if not is_float(value.dtype):
             raise DTypeError(
                 f"{role} is {value!r}, and only float Tensors have derivatives. Choose a float "

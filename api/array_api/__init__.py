@@ -14,9 +14,10 @@ from typing import Any
 
 from ..builder import ops as _ops
 from ..builder.errors import DTypeError, Error
-from ..builder.ir.tensor import PROTOCOLS, Tensor
+from ..builder.ir.tensor import PROTOCOLS
 from . import _creation, _elementwise, _manipulation, _searching, _statistics
 from . import linalg as linalg
+from . import special as special
 from ._creation import asarray as asarray
 from ._creation import astype as astype
 from ._creation import from_dlpack as from_dlpack
@@ -35,7 +36,7 @@ _VERSIONS = (None, "2021.12", "2022.12", "2023.12", __array_api_version__)
 _AS_THEY_ARE = """abs add bitwise_and bitwise_invert bitwise_left_shift bitwise_or
 bitwise_right_shift bitwise_xor broadcast_to ceil clip cos cosh diff divide equal exp expm1 flip
 floor floor_divide greater greater_equal hypot isfinite isinf isnan less less_equal log log1p
-logaddexp logical_and logical_not logical_or logical_xor matmul maximum meshgrid minimum moveaxis
+logaddexp matmul maximum meshgrid minimum moveaxis
 multiply negative not_equal reciprocal roll round sign sin sinh sqrt square squeeze subtract take
 tan tanh tensordot tile tril triu trunc"""
 _SPELLINGS = {name: name for name in _AS_THEY_ARE.split()}
@@ -61,7 +62,7 @@ def __getattr__(name: str) -> Any:
     raise AttributeError(f"onnxgrad's array API namespace has no {name!r}.")
 
 
-def _namespace(x: Tensor, *, api_version: str | None = None) -> ModuleType:
+def _namespace(api_version: str | None) -> ModuleType:
     if api_version not in _VERSIONS:
         raise Error(f"there is no array API version {api_version!r} here. Use '{_VERSIONS[-1]}'.")
     return sys.modules[__name__]

@@ -37,9 +37,7 @@ def result_type(*arrays_and_dtypes: Any) -> DType:
 
 
 def can_cast(from_: Any, to: Any, /) -> bool:
-    source, target = _dtype_of(from_), as_dtype(to)
-    is_alike = source.kind == target.kind or source.kind + target.kind == "ui"
-    return is_alike and bool(np.can_cast(source, target))
+    return bool(np.can_cast(_dtype_of(from_), as_dtype(to)))
 
 
 def isdtype(dtype: Any, kind: Any) -> bool:

@@ -1,13 +1,31 @@
-"""The standard's elementwise functions that `onnxgrad` lacks."""
+"""The standard's elementwise functions that `onnxgrad` lacks, or has only for bools."""
 
 import math
+from collections.abc import Callable
 
 from ..builder import ops
+from ..builder import primitives as P
 from ..builder.ir.tensor import Tensor
 from ..builder.ops import Operand, where
 from ._dtypes import finfo
 
-__all__ = ["copysign", "imag", "log2", "log10", "nextafter", "signbit"]
+# fmt: off
+__all__ = [
+    "copysign", "imag", "log2", "log10", "logical_and", "logical_not", "logical_or", "logical_xor",
+    "nextafter", "signbit",
+]
+# fmt: on
+
+
+def _of_truths(op: Callable[..., Tensor]) -> Callable[[Operand, Operand], Tensor]:
+    return lambda x1, x2: op(ops.astype(x1, bool), ops.astype(x2, bool))
+
+
+logical_and, logical_or, logical_xor = map(_of_truths, (P.And, P.Or, P.Xor))
+
+
+def logical_not(x: Operand, /) -> Tensor:
+    return ~ops.astype(x, bool)
 
 
 def imag(x: Operand, /) -> Tensor:

@@ -36,6 +36,16 @@ def matrix_power(x: Operand, n: int, /) -> Tensor:
     )
 
 
+def matrix_rank(
+    x: Operand, /, *, rtol: Operand | None = None, tol: Operand | None = None
+) -> Tensor:
+    x = ops.widened(ops.as_float(x, "matrix_rank"))
+    values = ops.svdvals(x)
+    if tol is not None:
+        return ops.sum(values > ops.expand_dims(ops.astype(tol, x.dtype), -1), -1)
+    return ops.rank_from(values, ops.relative_cutoff(x, rtol))
+
+
 def vector_norm(
     x: Operand, /, *, axis: Axes = None, keepdims: bool = False, ord: float = 2
 ) -> Tensor:
@@ -57,7 +67,7 @@ def matrix_norm(x: Operand, /, *, keepdims: bool = False, ord: Any = "fro") -> T
     if ord == "fro":
         y = ops.norm(x, (-2, -1))
     elif ord in ("nuc", 2, -2):
-        y = vector_norm(globals()["svdvals"](x), axis=-1, ord=1 if ord == "nuc" else ord * math.inf)
+        y = vector_norm(ops.svdvals(x), axis=-1, ord=1 if ord == "nuc" else ord * math.inf)
     elif ord in (1, -1, math.inf, -math.inf):
         sums = ops.sum(abs(x), -1 if math.isinf(ord) else -2)
         y = vector_norm(sums, axis=-1, ord=ord * math.inf)
@@ -68,8 +78,8 @@ def matrix_norm(x: Operand, /, *, keepdims: bool = False, ord: Any = "fro") -> T
 
 # fmt: off
 _OWN = [
-    "cross", "diagonal", "matmul", "matrix_norm", "matrix_power", "matrix_transpose", "outer",
-    "tensordot", "trace", "vecdot", "vector_norm",
+    "cross", "diagonal", "matmul", "matrix_norm", "matrix_power", "matrix_rank",
+    "matrix_transpose", "outer", "tensordot", "trace", "vecdot", "vector_norm",
 ]
 # fmt: on
 globals().update({name: getattr(_ours, name) for name in _ours.__all__})

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from .. import ops
+from .. import match, ops
 from .. import primitives as P
 from ..dtypes import is_float
 from ..errors import Error
@@ -60,6 +60,8 @@ def restored(mark: Mark, y: Tensor, operands: Sequence[Tensor], given: Iterable[
             axis = attrs["axis"]
             rows = ops.assume_shape(rows, P.replace_axes(y.shape, [axis], [index.size]))
             return ops.take_add(rows, index, y.shape[axis], axis)
+        if op is P.Root and attrs:
+            return P.root(match.source(operands[0]), operands[1], **attrs)
         if attrs.pop("transposed", False):
             operands = [operands[0].mT, *operands[1:]]
         position = attrs.pop("output", 0)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias, cast
 
@@ -97,7 +98,21 @@ class Size:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
+        # To answer no to `n % 2 == 0` would send the user's code down one branch for every n.
+        is_doubtful = type(other) is int and len(self.terms) > 1 and self._is_remainder()
+        if is_doubtful and not _caller().startswith("onnxgrad."):
+            self._not_a_number()
         return isinstance(other, Size) and self.terms == other.terms
+
+    def _is_remainder(self) -> bool:
+        quotients = (atom for term, factor in self.terms if factor < 0 for atom in term)
+        return any(isinstance(atom, Derived) and atom.kind == "floordiv" for atom in quotients)
+
+    def __float__(self) -> float:
+        # The libraries behind SciPy's array API support know an unknown size by its being NaN.
+        if "array_api_compat" not in _caller() and "array_api_extra" not in _caller():
+            self._not_a_number()
+        return math.nan
 
     def __add__(self, other: Dim) -> Dim:
         if not _is_dim(other):
@@ -164,7 +179,7 @@ class Size:
         )
 
     __lt__ = __le__ = __gt__ = __ge__ = _foreign
-    __int__ = __float__ = __index__ = __bool__ = _not_a_number
+    __int__ = __index__ = __bool__ = _not_a_number
 
     def __repr__(self) -> str:
         def show(monomial: Monomial, factor: int) -> str:
@@ -176,6 +191,11 @@ class Size:
 
 Dim: TypeAlias = int | Size
 Shape: TypeAlias = tuple[Dim, ...]
+
+
+def _caller() -> str:
+    """The module that has called the method which calls this."""
+    return str(sys._getframe(2).f_globals.get("__name__"))
 
 
 def _as_floats(name: str, *operands: Any) -> Any:

@@ -92,7 +92,6 @@ class Tensor:
     # fmt: on
     __array_ufunc__ = _protocol("ufunc")
     __array_function__ = _protocol("function")
-    __array_namespace__ = _protocol("namespace")
     __array__ = _protocol("array")
     # The array API's name for where the elements are. A Session chooses the real one.
     device = "cpu"
@@ -283,6 +282,9 @@ class Tensor:
     def __float__(self) -> float:
         return float(self._number("a float"))
 
+    def __complex__(self) -> complex:
+        return complex(float(self))
+
     def __index__(self) -> int:
         if self.dtype.kind not in "iu":
             raise DTypeError(f"cannot use {self!r} as an index or a size, as it is no integer.")
@@ -297,8 +299,18 @@ class Tensor:
             )
         return array.item()
 
-    def __dlpack__(self, **options: Any) -> Any:
-        return self.__array__().__dlpack__(**options)
+    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        return PROTOCOLS["namespace"](api_version)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: Any = None,
+        max_version: Any = None,
+        dl_device: Any = None,
+        copy: Any = None,
+    ) -> Any:
+        return self.__array__().__dlpack__(stream=stream)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return np.empty(0).__dlpack_device__()

@@ -8,6 +8,7 @@ from .arithmetic import *  # noqa: F403
 from .bits import *  # noqa: F403
 from .control import *  # noqa: F403
 from .creation import *  # noqa: F403
+from .decompositions import *  # noqa: F403
 from .einsum import *  # noqa: F403
 from .error_function import *  # noqa: F403
 from .functional import *  # noqa: F403

@@ -164,7 +164,10 @@ def floor_divide(x: Operand, y: Operand) -> Tensor:
     """Elementwise division, rounded down."""
     x, y = common(x, y)
     exact = P.Div(x - mod(x, y), y)
-    return round(exact) if is_float(x.dtype) else exact
+    if not is_float(x.dtype):
+        return exact
+    # The remainder tells that 1 // 0.1 is 9, and only the quotient that 1 // 0 is inf.
+    return where(isfinite(exact) & (exact != 0), round(exact), floor(x / y))
 
 
 def where(condition: Operand, x: Operand, y: Operand) -> Tensor:

@@ -1,7 +1,5 @@
 """Operations on the bits of integers. On bools they are the logical ones."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from .. import primitives as P
@@ -26,22 +24,28 @@ def _integers(what: str, *operands: Operand) -> list[Tensor]:
     return tensors
 
 
-def _bitwise(name: str, on_bools: Primitive) -> Callable[..., Tensor]:
-    def function(*operands: Operand) -> Tensor:
-        tensors = _integers(name, *operands)
-        if tensors[0].dtype == BOOL:
-            return on_bools(*tensors)
-        tensors = broadcast_arrays(*tensors)
-        return assume_shape(constant_op(f"Bitwise{on_bools.name}", *tensors)[0], tensors[0].dims)
-
-    function.__name__ = name
-    return function
+def _bitwise(on_bools: Primitive, *operands: Operand) -> Tensor:
+    tensors = _integers(f"bitwise_{on_bools.name.lower()}", *operands)
+    if tensors[0].dtype == BOOL:
+        return on_bools(*tensors)
+    tensors = broadcast_arrays(*tensors)
+    return assume_shape(constant_op(f"Bitwise{on_bools.name}", *tensors)[0], tensors[0].dims)
 
 
-bitwise_and = _bitwise("bitwise_and", P.And)
-bitwise_or = _bitwise("bitwise_or", P.Or)
-bitwise_xor = _bitwise("bitwise_xor", P.Xor)
-bitwise_invert = _bitwise("bitwise_invert", P.Not)
+def bitwise_and(x: Operand, y: Operand) -> Tensor:
+    return _bitwise(P.And, x, y)
+
+
+def bitwise_or(x: Operand, y: Operand) -> Tensor:
+    return _bitwise(P.Or, x, y)
+
+
+def bitwise_xor(x: Operand, y: Operand) -> Tensor:
+    return _bitwise(P.Xor, x, y)
+
+
+def bitwise_invert(x: Operand) -> Tensor:
+    return _bitwise(P.Not, x)
 
 
 # ONNX's BitShift takes no signed integers.

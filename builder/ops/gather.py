@@ -207,7 +207,10 @@ def integer_indices(indices: Sequence[Operand], shape: Shape) -> list[Tensor]:
             result.append(as_index(index, "indexing"))
             continue
         covered = shape[len(result) : len(result) + index.ndim]
-        if len(covered) < index.ndim or any(map(sizes.differ, covered, index.shape)):
+        if len(covered) < index.ndim or any(
+            own != 0 and sizes.differ(size, own)
+            for size, own in zip(covered, index.shape, strict=True)
+        ):
             raise ShapeError(f"the mask {index!r} does not fit the sizes {list(covered)}.")
         found = nonzero_rows(index)
         result += [take(found, axis, 0) for axis in range(index.ndim)]

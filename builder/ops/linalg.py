@@ -29,6 +29,17 @@ def _square(a: Tensor, what: str) -> Tensor:
     return widened(square_matrices(a, what))
 
 
+def right_hand_side(a: Tensor, b: Tensor, what: str) -> Tensor:
+    """b as matrices with as many rows as those of a."""
+    columns, n = expand_dims(b, 1) if b.ndim == 1 else b, a.shape[-2]
+    if b.ndim == 0 or sizes.differ(columns.shape[-2], n):
+        raise ShapeError(
+            f"{what} needs b of shape [{n}] or [..., {n}, k] for {a!r}, not {b!r}. For a batch of "
+            "vectors, pass b[..., None] and take [..., 0] of the result."
+        )
+    return checked_shape(columns, P.replace_axes(columns.shape, [columns.ndim - 2], [n]), "b")
+
+
 def solve(a: Operand, b: Operand) -> Tensor:
     """Solve `a @ x = b`, by elimination with partial pivoting.
 
@@ -46,14 +57,7 @@ def solve(a: Operand, b: Operand) -> Tensor:
     """
     a, b = (as_float(each, "solve") for each in common(a, b))
     wide = _square(a, "solve")
-    columns = expand_dims(b, 1) if b.ndim == 1 else b
-    n = wide.shape[-1]
-    if b.ndim == 0 or sizes.differ(columns.shape[-2], n):
-        raise ShapeError(
-            f"solve needs b of shape [{n}] or [..., {n}, k] for {a!r}, not {b!r}. For a batch of "
-            "vectors, use solve(a, b[..., None])[..., 0]."
-        )
-    columns = checked_shape(columns, P.replace_axes(columns.shape, [columns.ndim - 2], [n]), "b")
+    columns = right_hand_side(wide, b, "solve")
     x = astype(P.Solve(wide, widened(columns)), a.dtype)
     return squeeze(x, -1) if b.ndim == 1 else x
 

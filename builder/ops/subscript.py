@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..dtypes import BOOL
-from ..errors import DTypeError, ShapeError
+from ..errors import DTypeError, ShapeError, UnknownRankError
 from ..ir.sizes import Size, leaves_of
 from ..ir.tensor import Tensor
 from .gather import gather_nd, integer_indices, is_scalar_mask, take
@@ -55,7 +55,20 @@ def _axis_by_axis(x: Tensor, cuts: Mapping[int, Tensor | list[Any]]) -> Tensor:
     return x
 
 
+class _BadIndex(ShapeError, IndexError):
+    """Also an IndexError, as code that was written for NumPy expects."""
+
+
 def getitem(x: Tensor, key: Any) -> Tensor:
+    try:
+        return _subscripted(x, key)
+    except UnknownRankError:
+        raise
+    except ShapeError as error:
+        raise _BadIndex(str(error)) from None
+
+
+def _subscripted(x: Tensor, key: Any) -> Tensor:
     entries = [_as_entry(entry) for entry in (key if isinstance(key, tuple) else (key,))]
     unused = x.ndim - sum(map(_axes_used, entries))
     if unused < 0 or sum(entry is Ellipsis for entry in entries) > 1:

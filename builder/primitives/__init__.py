@@ -8,6 +8,7 @@ from .axes import kept_axes as kept_axes
 from .contraction import *  # noqa: F403
 from .control import *  # noqa: F403
 from .custom import *  # noqa: F403
+from .decompositions import *  # noqa: F403
 from .elementwise import *  # noqa: F403
 from .foreign import *  # noqa: F403
 from .indexing import *  # noqa: F403
@@ -15,6 +16,8 @@ from .layout import *  # noqa: F403
 from .leaves import *  # noqa: F403
 from .linalg import *  # noqa: F403
 from .reductions import *  # noqa: F403
+from .roots import *  # noqa: F403
+from .special import *  # noqa: F403
 
 
 def of_kind(*kinds: Kind) -> list[Primitive]:

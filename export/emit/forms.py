@@ -128,7 +128,9 @@ def _marked(e: Emitter, node: Node) -> Sequence[Value | None]:
         return [value]
     # A mark without operands changes a derivative, so no other use of the value may see it.
     is_free = operands and steps and steps[-1].outputs == [value] and not steps[-1].mark
-    step = steps[-1] if is_free else e.step("Identity", [value], [True], {})
+    step = (
+        steps[-1] if is_free and y not in set(operands) else e.step("Identity", [value], [True], {})
+    )
     step.mark = Mark(function, dict(node.attrs["attributes"]), list(map(e.value, operands)) or None)
     return step.outputs
 

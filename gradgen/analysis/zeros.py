@@ -20,6 +20,8 @@ def zeros_come_from(node: Node) -> Sequence[Tensor]:
         return differentiable_inputs(node)
     if op is P.Solve or op is P.Cofactors:
         return node.inputs[1:]
+    if op is P.Ties:
+        return node.inputs[:1]
     if op.kind in (None, "leaf", "step") or not is_float(node.outputs[0].dtype):
         return ()
     if op.kind == "sum" or op in (P.Mul, P.MatMul):

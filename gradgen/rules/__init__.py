@@ -4,6 +4,7 @@ from . import (  # noqa: F401
     batching,
     contraction,
     control,
+    decompositions,
     elementwise,
     foreign,
     fourier,
@@ -11,4 +12,5 @@ from . import (  # noqa: F401
     layout,
     linalg,
     reductions,
+    special,
 )

@@ -283,7 +283,7 @@ def _solve(known: Knowledge, node: Node, inputs: Any, shape: Ints) -> Pattern | 
     return None if inputs[0] is not None else reduced(inputs[1], [inputs[1].ids.ndim - 2])
 
 
-@pattern_rule(P.Cofactors)
+@pattern_rule(P.Cofactors, P.Ties)
 def _cofactors(known: Knowledge, node: Node, inputs: Patterns, shape: Ints) -> Pattern:
     matrices = (reduced(dx, [dx.ids.ndim - 2, dx.ids.ndim - 1]) for dx in _present(inputs))
     return union(matrices, shape)

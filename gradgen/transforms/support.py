@@ -223,7 +223,7 @@ class Supports:
                 self.along_any(masks[1], y.ndim, [-2]),
             )
             return both(rows, columns)
-        if op is P.Solve or op is P.Cofactors:
+        if op is P.Solve or op is P.Cofactors or op is P.Ties:
             return functools.reduce(
                 both, (self.along_any(mask, y.ndim, [-2, -1]) for mask in masks)
             )

@@ -6,6 +6,7 @@ from collections import namedtuple
 
 import numpy as np
 import pytest
+import scipy.integrate
 
 import onnxgrad as og
 from support.running import assert_close, run
@@ -100,3 +101,22 @@ def test_what_depends_on_no_input_converts():
 def test_other_conversions_are_refused(attempt, cause):
     with pytest.raises(og.DTypeError, match=cause):
         attempt(og.Graph().input("x", "float32", []))
+
+
+def test_a_weight_does_not_lose_its_derivative_unnoticed():
+    w = og.Graph().weight("w", np.array([1.0, 2.0]))
+    with pytest.raises(og.DTypeError, match="SciPy"):
+        scipy.integrate.simpson(w * w)
+    with pytest.warns(og.DerivativeWarning, match="converted to numbers"):
+        og.grad(w * math.exp(w[0]), w)
+
+
+def test_the_parity_of_a_dynamic_size_is_not_guessed():
+    n = og.Graph().input("x", "float32", ["n"]).shape[0]
+    with pytest.raises(og.ShapeError, match="run time"):
+        assert n % 2 == 0
+
+
+def test_check_takes_structures():
+    x = og.Graph().input("x", "float64", [2])
+    assert og.check({"y": og.sin(x)}, {"x": (x,)})

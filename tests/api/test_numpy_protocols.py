@@ -47,6 +47,9 @@ np.linspace(0, v[0], 4); np.array([[v[0], 1], [2, v[1]]], like=v); np.copy(m); m
 np.linalg.norm(m); np.linalg.norm(m, 1); np.linalg.norm(v, np.inf); np.linalg.norm(m, 3, 1, True)
 np.linalg.solve(m[:3], m[3]); np.linalg.matrix_power(m[:3], -5); np.linalg.multi_dot([m.T, m, m[0]])
 np.linalg.slogdet(m[:3])[1]; np.linalg.cholesky(m.T @ m); np.linalg.trace(m, offset=1)
+np.linalg.eigvalsh(m[:3], "U"); np.linalg.svd(m, False, False); np.linalg.norm(m, "nuc"); np.linalg.cond(m)
+np.linalg.matrix_rank(m @ m.T); np.linalg.pinv(m); np.linalg.lstsq(m, i, None)[0]; np.linalg.qr(m, "r")
+scipy.special.psi(v); scipy.special.erf(m); scipy.special.xlogy(m, m * m); m // 0.1; m // 0; m % 0.1
 xp.cumulative_sum(i, include_initial=True); xp.concat([v, b]); xp.asarray(i, dtype=xp.float64)
 xp.arange(0.5, v[2], 0.25) * v[0]; xp.eye(2, 3, k=1) * v[0]; xp.linalg.vector_norm(m, ord=0, axis=0)
 """
@@ -56,19 +59,19 @@ def _split(text):
     return [each.strip() for each in text.replace("\n", ";").split(";") if each.strip()]
 
 
-@pytest.mark.filterwarnings("ignore:invalid value")
-@pytest.mark.parametrize("is_dynamic", [False, True])
+@pytest.mark.filterwarnings("ignore:invalid value", "ignore:divide by zero")
+@pytest.mark.parametrize("is_dynamic", [True, pytest.param(False, marks=pytest.mark.sweep)])
 def test_expressions(is_dynamic):
     g, sources = og.Graph(), _split(EXPRESSIONS)
     for name, array in FEEDS.items():
         g.input(name, array.dtype, [None if is_dynamic else len(array), *array.shape[1:]])
     names = {**globals(), **g.inputs, "xp": g["m"].__array_namespace__()}
-    results = run([eval(source, names) for source in sources], FEEDS)
-    for source, found in zip(sources, results, strict=True):
+    tensors = [eval(source, names) for source in sources]
+    for source, tensor, found in zip(sources, tensors, run(tensors, FEEDS), strict=True):
         expected = np.asarray(eval(source, {**globals(), **FEEDS, "xp": np}))
         assert found.shape == expected.shape, source
         # Floats from integers alone are weakly typed, and so float32.
-        is_weak = eval(source, names).wide is not None
+        is_weak = tensor.wide is not None
         assert found.dtype == (np.float32 if is_weak else expected.dtype), source
         np.testing.assert_allclose(found, expected, 1e-6 if is_weak else 1e-12, err_msg=source)
 

@@ -52,7 +52,8 @@ def test_arithmetic_bounds_and_proofs(seed):
             assert sizes.replace_atoms([a], point) == (left[i],), a
         low, high = sizes.bounds(a)
         assert low <= min(left) and max(left) <= high, a
-        claims = [(a == b, operator.eq), (sizes.at_least(a, b), operator.ge)]
+        is_same = sizes.terms_of(a) == sizes.terms_of(b)
+        claims = [(is_same, operator.eq), (sizes.at_least(a, b), operator.ge)]
         for proven, relation in [*claims, (sizes.differ(a, b), operator.ne)]:
             assert not proven or all(map(relation, left, right)), (a, b)
 

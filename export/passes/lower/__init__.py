@@ -8,6 +8,7 @@ from ..rewriter import Rules
 from . import (
     broadcasting,
     convolution,
+    decompositions,
     dtypes,
     fourier,
     functions,
@@ -18,6 +19,7 @@ from . import (
     ordering,
     pooling,
     scatter,
+    special,
     sums,
 )
 
@@ -28,6 +30,7 @@ LOWERINGS = Rules.in_order(
     high_ranks.RULES,
     broadcasting.RULES,
     convolution.RULES,
+    decompositions.RULES,
     fourier.RULES,
     functions.RULES,
     layout.RULES,
@@ -36,6 +39,7 @@ LOWERINGS = Rules.in_order(
     ordering.RULES,
     pooling.RULES,
     scatter.RULES,
+    special.RULES,
     sums.RULES,
     unpacking.RULES,
 )
