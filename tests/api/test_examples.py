@@ -32,6 +32,8 @@ def in_empty_folder(tmp_path, monkeypatch):
         "control",
         "crystal",
         "newton",
+        "curve_fit",
+        "counts",
     ],
 )
 def test_an_example_uses_the_public_interface_alone(name):
