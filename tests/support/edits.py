@@ -4,6 +4,7 @@ Each takes y, the Tensors that a derivative will be taken with respect to, and a
 the edited y.
 """
 
+import itertools
 import random
 
 import numpy as np
@@ -13,6 +14,8 @@ from onnxgrad.builder import primitives as P
 from onnxgrad.builder.ir.interpreter import Interpreter
 from onnxgrad.builder.ir.node import reapply
 from onnxgrad.builder.ir.walk import ancestors
+
+_NUMBERS = itertools.count()
 
 
 class _Editor(Interpreter):
@@ -70,7 +73,7 @@ def stored_constants(y, xs, seed):
 
     def edit(node, operands):
         if node.op is P.Constant and node.outputs[0].size == 1:
-            return graph.weight(f"stored{len(graph.weights)}", node.outputs[0].value)
+            return graph.weight(f"stored{next(_NUMBERS)}", node.outputs[0].value)
 
     return _edited(y, xs, edit)
 
@@ -78,7 +81,7 @@ def stored_constants(y, xs, seed):
 def unrelated_derivative(y, xs, seed):
     """Add a second derivative that is 0, of a function of another weight."""
     graph = xs[0].graph
-    z = graph.weight(f"z{len(graph.weights)}", np.zeros([], y.dtype))
+    z = graph.weight(f"z{next(_NUMBERS)}", np.zeros([], y.dtype))
     return y + og.grad(og.grad(z**3, z), z)
 
 
