@@ -159,7 +159,7 @@ def computed_cause(
     title = re.sub(r"_\d+$", "", site.forward)
     operator = operators.get(site.forward) or (title if onnx.defs.has(title) else forward.op_type)
     details = [("forward node", f"{site.forward!r} ({operator})"), ("module", site.module)]
-    loops = [(loop, step) for loop, step in birth.within if loop.op_type == "Loop"]
+    loops = [(loop, step) for loop, step in birth.within if loop.op_type != "If"]
     for loop, step in loops:
         way = ", which starts at the last forward step" if sites.of(loop).order else ""
         details.append(("inside", f"step {step}, counted from 0, of the loop {loop.name!r}{way}"))

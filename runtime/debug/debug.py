@@ -133,5 +133,5 @@ def debug(
             cause, more = _traced(Plan(assembled, chosen), arrays, sites, ys, xs)
             return DebugReport(False, cause, notes=(*more, *notes))
         layers = layer_sizes(ys, xs, arrays, chosen, sites)
-    notes = [*filter(None, [diagnosis(layers, start)]), *notes]
+    notes = [*filter(None, [diagnosis(layers, gradients, start)]), *notes]
     return DebugReport(True, None, tuple(layers), tuple(gradients), tuple(notes))

@@ -90,13 +90,15 @@ def layer_sizes(
     return [row for row in rows if np.isfinite(row.norm)]
 
 
-def diagnosis(layers: Sequence[Layer], start: float) -> str:
+def diagnosis(layers: Sequence[Layer], gradients: Sequence[Layer], start: float) -> str:
     """Where a gradient whose norm at y is `start` vanishes or explodes."""
     norms = [layer.norm for layer in layers]
     if not layers or not start:
         return ""
-    if max(norms) > start * _FAR:
-        at = max(i for i, norm in enumerate(norms) if norm > start * _FAR)
+    # The last layer adds up the gradients of all of y, such as 50,000 logits. That is no explosion.
+    limit = _FAR * max(start, min(norms[-2:][0], start**2))
+    if max(norms) > limit:
+        at = max(i for i, norm in enumerate(norms) if norm > limit)
         return (
             f"The gradient explodes from {layers[at].name!r} back: its norm grows from {start:.1e} "
             f"at y to {max(norms):.1e}. Use smaller weights or a normalisation, or train with "
@@ -104,6 +106,8 @@ def diagnosis(layers: Sequence[Layer], start: float) -> str:
         )
     # A side branch may get little. It has vanished where no earlier layer gets more.
     faint = next((i for i, norm in enumerate(norms) if norm >= start / _FAR), len(norms))
+    if not faint and not any(gradient.norm for gradient in gradients):
+        return f"The gradient vanishes between {layers[0].name!r} and x, where it is exactly 0."
     if not faint:
         return "The gradient neither vanishes nor explodes."
     return (

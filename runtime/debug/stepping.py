@@ -159,9 +159,3 @@ class Plan:
             yield from ((name, values[name]) for name in step.outputs if name in wanted)
             for name in step.frees:
                 values.pop(name, None)
-
-
-def trip_limit(node: NodeProto, arrays: Mapping[str, Any]) -> tuple[float, bool]:
-    """The most steps that a Loop takes, and whether it takes the first."""
-    limit, go = node.input[:2]
-    return arrays[limit].item() if limit else np.inf, bool(arrays[go].all()) if go else True

@@ -20,7 +20,7 @@ from onnx import NodeProto
 from ...builder.dtypes import Array, is_float
 from ...builder.files.storage import Storage
 from ..errors import RunError
-from .stepping import Block, Plan, Step, trip_limit
+from .stepping import Block, Plan, Step
 
 # Orders what happens in a run: the position of a node, then for a body its step and the position
 # in it, and last the number of the output. Inputs and weights come before all nodes.
@@ -180,7 +180,8 @@ class Run:
 
     def _step(self, step: Step, operands: dict[str, Value], place: Place) -> list[Value]:
         arrays = [value.array for value in operands.values()]
-        enter = {"If": self._branch, "Loop": self._loop}.get(step.node.op_type)
+        entries = {"If": self._branch, "Loop": self._loop, "Scan": self._scan}
+        enter = entries.get(step.node.op_type)
         if step.is_random:
             if enter:
                 return enter(step, operands, place)
@@ -245,19 +246,36 @@ class Run:
         results = self._body(step, body, operands, (*place, 0))
         return [value for name, value in zip(step.node.output, results, strict=True) if name]
 
+    def _turn(
+        self, step: Step, arguments: list[Value], operands: dict[str, Value], place: Place
+    ) -> list[Value]:
+        """One step of a loop. It goes node by node only if a result is bad."""
+        body = step.bodies["body"]
+        given = dict(zip(body.inputs, arguments, strict=True))
+        given.update((name, operands[name]) for name in body.captures)
+        if not step.is_random:
+            results = self._values(body.whole([value.array for value in given.values()]))
+            if not any(value.is_bad for value in results):
+                return results
+        return self._body(step, body, given, place)
+
+    def _scan(self, step: Step, operands: dict[str, Value], place: Place) -> list[Value]:
+        """Export writes Scan only over the numbers of its steps, and without a state."""
+        rows = [
+            self._turn(step, self._values([np.array(number)]), operands, (*place, int(number)))
+            for number in operands[step.node.input[0]].array
+        ]
+        return list(map(self._stacked, zip(*rows, strict=True)))
+
     def _loop(self, step: Step, operands: dict[str, Value], place: Place) -> list[Value]:
-        node, body = step.node, step.bodies["body"]
-        limit, go = trip_limit(node, {name: value.array for name, value in operands.items()})
+        node = step.node
+        limit = operands[node.input[0]].array.item() if node.input[0] else np.inf
+        go = not node.input[1] or bool(operands[node.input[1]].array.all())
         state = [operands[name] for name in node.input[2:]]
-        captured = {name: operands[name] for name in body.captures}
         rows: list[list[Value]] = []
         while go and len(rows) < limit:
             arguments = [*self._values([np.array(len(rows)), np.array(True)]), *state]
-            given = {**dict(zip(body.inputs, arguments, strict=True)), **captured}
-            results = [] if step.is_random else body.whole([v.array for v in given.values()])
-            results = self._values(results)
-            if step.is_random or any(value.is_bad for value in results):
-                results = self._body(step, body, given, (*place, len(rows)))
+            results = self._turn(step, arguments, operands, (*place, len(rows)))
             go = not node.input[1] or bool(results[0].array.all())
             state = results[1 : 1 + len(state)]
             rows.append(results[1 + len(state) :])

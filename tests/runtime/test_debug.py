@@ -132,6 +132,14 @@ def test_nested_loops_give_the_step_of_each():
     )
 
 
+def test_a_backward_loop_without_a_state_is_entered():
+    x = variable(4, 2)
+    y = og.scan(lambda _, row: (None, og.sqrt(row)), None, x)[1]
+    assert "Scan" in [node.op_type for node in og.to_onnx({"dx": og.grad(y, x)}).graph.node]
+    cause = cause_of(y, x, [[1, 1], [1, 0], [1, 1], [1, 1]])
+    assert (cause.forward, cause.steps, cause.index) == ("Sqrt", (2,), (1,))
+
+
 def test_rows_of_a_loop_that_are_dropped_are_not_blamed():
     x = variable("t")
     rows = og.scan(lambda _, row: (_, og.log(row)), og.zeros([]), x)[1]
@@ -169,7 +177,7 @@ def chain(gain, depth=12):
 
 @pytest.mark.parametrize(
     ("gain", "verdict"),
-    [(0.2, "vanishes from 'w5'"), (1, "neither vanishes nor explodes"), (5, "explodes from 'w5'")],
+    [(0.2, "vanishes from 'w5'"), (1, "neither vanishes nor explodes"), (5, "explodes from 'w4'")],
 )
 def test_a_finite_gradient_is_shown_layer_by_layer(gain, verdict):
     report = chain(gain)
