@@ -161,10 +161,9 @@ class _Drawing:
                 [own_sources[name] for name in drawn if name not in makers], bool(inner)
             )
             passed = [name for name in box.makes if name in users]
-            leaving = _main(
-                [sinks[n] for n in box.makes if n in sinks and n not in self.packer.helpers],
-                bool(passed),
-            )
+            # The graph's own outputs all show, also one that is a constant.
+            shown = (name for name in box.makes if is_top or name not in self.packer.helpers)
+            leaving = _main([sinks[name] for name in shown if name in sinks], bool(passed))
             for label in leaving:
                 passed.append(level.new_name(label, users))
                 level.outputs.append(passed[-1])
