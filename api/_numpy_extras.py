@@ -135,6 +135,11 @@ def column_stack(arrays: Sequence[Operand]) -> Tensor:
     return hstack([x if x.ndim > 1 else ops.reshape(x, [x.size, 1]) for x in ops.common(*arrays)])
 
 
+def dstack(arrays: Sequence[Operand]) -> Tensor:
+    parts = [_at_least(each, 2) for each in ops.common(*arrays)]
+    return ops.concatenate([x if x.ndim > 2 else x[..., None] for x in parts], 2)
+
+
 def block(arrays: Any) -> Tensor:
     return vstack(list(map(hstack, arrays))) if isinstance(arrays[0], list) else hstack(arrays)
 
@@ -171,6 +176,12 @@ def vdot(a: Operand, b: Operand) -> Tensor:
 def polyval(coefficients: Any, x: Operand) -> Tensor:
     x, *terms = ops.common(x, *coefficients)
     return functools.reduce(lambda total, term: total * x + term, terms, ops.zeros_like(x))
+
+
+def vander(x: Operand, N: int | None = None, increasing: bool = False) -> Tensor:
+    x = as_tensor(x)
+    exponents = ops.iota(x.size if N is None else N)
+    return ops.power(x[:, None], exponents if increasing else exponents[::-1])
 
 
 def convolve(a: Operand, v: Operand, mode: str = "full") -> Tensor:
@@ -240,6 +251,15 @@ def nanmean(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     return nansum(x, axis, keepdims) / ops.sum(~ops.isnan(x), axis, keepdims)
 
 
+def nanmax(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    largest = ops.max(where(ops.isnan(x), -math.inf, x), axis, keepdims)
+    return where(ops.all(ops.isnan(x), axis, keepdims), math.nan, largest)
+
+
+def nanmin(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return -nanmax(-as_tensor(x), axis, keepdims)
+
+
 def quantile(x: Operand, q: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     x, q = ops.common(as_float(x, "quantile"), q)
     axes = ops.as_axes(axis, x.ndim)
@@ -290,6 +310,11 @@ def unique(
     return found[0] if len(found) == 1 else tuple(found)
 
 
+def isin(x: Operand, others: Operand) -> Tensor:
+    x, others = ops.common(x, others)
+    return ops.any(x[..., None] == ops.flatten(others), -1)
+
+
 def flatnonzero(x: Operand) -> Any:
     return xp.nonzero(ops.flatten(x))[0]
 
@@ -320,6 +345,10 @@ def _multi_dot(arrays: Sequence[Operand]) -> Tensor:
     return functools.reduce(ops.dot, ops.common(*arrays))
 
 
+def _fill_diagonal(x: Tensor, value: Operand) -> None:
+    x[(ops.iota(functools.reduce(sizes.minimum, x.shape)),) * x.ndim] = value
+
+
 def _shape(x: Tensor) -> Shape:
     return x.shape
 
@@ -333,5 +362,5 @@ NUMPY: dict[str, Callable[..., Any]] = {
     name: ops.public(value, name) for name, value in _NEW.items() if name[0] != "_"
 }
 NUMPY.update(where=ops.public(_where), shape=_shape, size=_size, ndim=lambda x: x.ndim)
-NUMPY.update(iscomplexobj=lambda x: False, isrealobj=lambda x: True)
+NUMPY.update(fill_diagonal=_fill_diagonal, iscomplexobj=lambda x: False, isrealobj=lambda x: True)
 LINALG = {"norm": ops.public(_norm), "multi_dot": ops.public(_multi_dot), "cond": ops.public(_cond)}

@@ -18,13 +18,14 @@ from .builder.importer.single import op
 from .builder.ir.interpreter import Env
 from .builder.ir.node import Node
 from .builder.ir.tensor import Tensor
+from .builder.ir.trees import entries_for, flat, is_nested, with_leaves
 from .builder.ir.walk import ancestors
 from .builder.ops import Operand
 from .builder.substitution import Substitution, check_replaceable
 from .gradgen.analysis import features
 from .gradgen.analysis.dependence import unrelated
 from .gradgen.analysis.outputs import prediction_of
-from .gradgen.derivatives import finished, float_tensors, grad, mirror
+from .gradgen.derivatives import finished, float_tensors, grad
 
 __all__ = ["grad_cam", "integrated_gradients", "smoothgrad"]
 
@@ -87,11 +88,11 @@ def _each(given: Any, x: Tensor | Sequence[Tensor], what: str) -> list[Any]:
     """One entry for each of x, from a list of as many or from one for all."""
     if isinstance(x, Tensor):
         return [given]
-    if not isinstance(given, list | tuple):
-        return [given] * len(x)
+    if not is_nested(given):
+        return [given] * len(flat(x))
     if len(given) != len(x):
         raise ShapeError(f"{what} has {len(given)} entries, and x has {len(x)}. Give one for each.")
-    return list(given)
+    return entries_for(x, given, what, may_stack=True)
 
 
 def _widened(x: Tensor) -> Tensor:
@@ -173,7 +174,7 @@ def integrated_gradients(
 
     means = _sums_of_gradients(y, xs, cotangent, steps, term)
     wide_shares = [way * mean for way, mean in zip(distances, means, strict=True)]
-    shares = mirror(x, list(map(finished, wide_shares, xs)))
+    shares = with_leaves(x, list(map(finished, wide_shares, xs)))
     if not with_error:
         return shares
     before = _at(y, xs, [ops.astype(s, each.dtype) for s, each in zip(starts, xs, strict=True)])
@@ -266,4 +267,4 @@ def smoothgrad(
         return [wide + spread * op("RandomNormalLike", wide) for wide, spread in noisy], 1
 
     totals = _sums_of_gradients(y, xs, cotangent, samples, term)
-    return mirror(x, [finished(t / samples, each) for t, each in zip(totals, xs, strict=True)])
+    return with_leaves(x, [finished(t / samples, each) for t, each in zip(totals, xs, strict=True)])

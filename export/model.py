@@ -14,6 +14,7 @@ from ..builder.files.reclaiming import collecting_seldom
 from ..builder.files.storage import Storage
 from ..builder.graph import Graph, weights_by_name
 from ..builder.ir.tensor import Tensor, graph_of, is_borrowable
+from ..builder.ir.trees import flat
 from ..builder.ir.walk import ancestors
 from ..builder.substitution import check_replaceable
 from .emit.emitter import Emitter
@@ -52,7 +53,7 @@ def _checked_outputs(outputs: Mapping[str, Tensor]) -> Graph | None:
 def _checked_inputs(inputs: Sequence[Tensor | str], graph: Graph | None) -> list[Tensor]:
     if isinstance(inputs, Tensor | str):
         raise DTypeError("inputs must be a list of Tensors.")
-    tensors: list[Any] = [graph[t] if isinstance(t, str) and graph else t for t in inputs]
+    tensors: list[Any] = [graph[t] if isinstance(t, str) and graph else t for t in flat(inputs)]
     for tensor in tensors:
         if not isinstance(tensor, Tensor):
             raise DTypeError(f"inputs must be a list of Tensors, and {tensor!r:.60} is none.")

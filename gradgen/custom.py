@@ -13,7 +13,7 @@ from ..builder.dtypes import as_dtype, is_float
 from ..builder.errors import DTypeError, ShapeError
 from ..builder.ir.node import Origin, Signature, next_serial, originating, scope
 from ..builder.ir.tensor import Tensor
-from ..builder.ir.trees import with_leaves
+from ..builder.ir.trees import flat, with_leaves
 from ..builder.ir.walk import ancestors
 from ..builder.limits import MAX_ORDER
 from .rules.foreign import fitted
@@ -76,9 +76,9 @@ def _results_and_backward(returned: Any, name: str) -> tuple[Any, list[Tensor], 
     if not isinstance(returned, tuple) or len(returned) != 2 or not callable(returned[1]):
         raise DTypeError(f"{name} must return a pair: its result and its backward function.")
     y, backward = returned
-    results = list(y) if isinstance(y, list | tuple) else [y]
+    results = flat(y)
     if not results or not all(isinstance(t, Tensor) and is_float(t.dtype) for t in results):
-        raise DTypeError(f"the result of {name} must be a float Tensor or a list of them.")
+        raise DTypeError(f"the result of {name} must be a float Tensor, or a list or dict of them.")
     return y, results, backward
 
 
@@ -134,10 +134,10 @@ def _traced(backward: Callable[..., Any], cts: Sequence[Tensor]) -> Any:
 def custom_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
     """Give a function of Tensors a gradient of its own.
 
-    `function(*args)` returns `(y, backward)`, and the decorated function returns `y`, a Tensor or a
-    list. `backward` takes a cotangent for each result, and returns a gradient or None for each
-    positional argument that is a Tensor. Tensors that the function closes over keep their ordinary
-    derivative. Forward mode works where `backward` is linear.
+    `function(*args)` returns `(y, backward)`, and the decorated function returns `y`, a Tensor,
+    list or dict. `backward` takes a cotangent for each result, and returns a gradient or None for
+    each positional argument that is a Tensor. Tensors that the function closes over keep their
+    ordinary derivative. Forward mode works where `backward` is linear.
 
     Example:
         >>> rounded = og.custom_gradient(lambda x: (og.round(x), lambda ct: ct))
@@ -152,7 +152,10 @@ def custom_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
         if any(isinstance(a, list | tuple) and any(isinstance(t, Tensor) for t in a) for a in args):
             raise DTypeError(f"pass the Tensors to {name} one by one, not in a list.")
         start = next_serial()
-        own = [P.Identity(each) if isinstance(each, Tensor) else each for each in args]
+        own = [
+            P.Identity(each) if isinstance(each, Tensor) else each
+            for each in ops.beside_others(args)
+        ]
         arguments = [each for each in own if isinstance(each, Tensor)]
         y, results, backward = _results_and_backward(function(*own, **kwargs), name)
         results = _cuts(results, start, arguments)

@@ -117,7 +117,7 @@ def op(
         (n, 5, 4, 4)
     """
     schema, version = _schema(op_type, domain, opset)
-    operands = _operands(schema, inputs)
+    operands = _operands(schema, ops.beside_others(inputs))
     try:
         attributes = ops.attribute_protos(_typed(schema, attrs))
     except (TypeError, ValueError) as error:

@@ -148,6 +148,14 @@ class Size:
             return cast(Dim, _as_floats("multiply", self, 1.0) ** exponent)
         return product([self] * exponent)
 
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            # NumPy computes np.sqrt(n) as n.sqrt().
+            if name not in ("sqrt", "log"):
+                raise AttributeError(f"a Size has no attribute {name!r}.")
+            return lambda: _as_floats(name, self)
+
     def __truediv__(self, other: Any) -> Any:
         return _as_floats("divide", self, other)
 

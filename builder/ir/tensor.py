@@ -262,6 +262,7 @@ class Tensor:
     __xor__, __rxor__ = _operator("bitwise_xor"), _reflected("bitwise_xor")
     __lshift__, __rlshift__ = _operator("bitwise_left_shift"), _reflected("bitwise_left_shift")
     __rshift__, __rrshift__ = _operator("bitwise_right_shift"), _reflected("bitwise_right_shift")
+    __round__ = _like_numpy("round")
     __lt__, __gt__ = _operator("less"), _operator("greater")
     __le__, __ge__ = _operator("less_equal"), _operator("greater_equal")
 

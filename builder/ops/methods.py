@@ -29,4 +29,4 @@ def _method(name: str, is_always_new: bool) -> Callable[..., Any]:
 METHODS.update({name: _method(name, True) for name in _ALWAYS_NEW.split()})
 METHODS.update({name: _method(name, False) for name in _OTHERS.split()})
 PROTOCOLS["setitem"] = setitem
-FLOAT_ARITHMETIC.update({name: METHODS[name] for name in ("add", "multiply", "divide")})
+FLOAT_ARITHMETIC.update({n: _method(n, True) for n in ("add", "multiply", "divide", "sqrt", "log")})

@@ -79,3 +79,9 @@ def used_in_float64(x: Tensor, verb: str) -> DTypeError:
         f"{x!r} cannot {verb}: it was made from Python numbers without a dtype, and was computed "
         'again where it met float64 values. Give it a dtype, as in og.zeros(3, "float64").'
     )
+
+
+def beside_others(operands: tuple[Any, ...]) -> tuple[Any, ...]:
+    """For a function that can be called only once: weak operands in float64 if another is."""
+    is_wide = any(has_float_dtype(each) and each.dtype == FLOAT64 for each in flat(operands))
+    return tuple(each.wide if is_wide and is_weak(each) else each for each in operands)

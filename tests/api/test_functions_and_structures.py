@@ -117,6 +117,9 @@ def test_the_parity_of_a_dynamic_size_is_not_guessed():
         assert n % 2 == 0
 
 
-def test_check_takes_structures():
+def test_check_export_and_explain_take_structures():
     x = og.Graph().input("x", "float64", [2])
+    shares = og.explain.integrated_gradients(x @ x, {"x": x}, baseline={"x": [0, 1]})
+    model = og.to_onnx({"share": shares["x"]}, inputs={"all": Pair(x, None)})
+    assert_close(og.Session(model).run({"x": [3, 1]})["share"], [9, 0], 1e-9)
     assert og.check({"y": og.sin(x)}, {"x": (x,)})

@@ -50,6 +50,8 @@ np.linalg.slogdet(m[:3])[1]; np.linalg.cholesky(m.T @ m); np.linalg.trace(m, off
 np.linalg.eigvalsh(m[:3], "U"); np.linalg.svd(m, False, False); np.linalg.norm(m, "nuc"); np.linalg.cond(m)
 np.linalg.matrix_rank(m @ m.T); np.linalg.pinv(m); np.linalg.lstsq(m, i, None)[0]; np.linalg.qr(m, "r")
 scipy.special.psi(v); scipy.special.erf(m); scipy.special.xlogy(m, m * m); m // 0.1; m // 0; m % 0.1
+np.dstack([m, m]); np.vander(v, 3); np.nanmin(b); np.nanmax(b[1]); np.isin(v, [0.5, 3]); round(v[2], 1)
+v / np.sqrt(v.shape[0]) * np.log(m.shape[0]); (y := m * 1, np.fill_diagonal(y, 7))[0]
 xp.cumulative_sum(i, include_initial=True); xp.concat([v, b]); xp.asarray(i, dtype=xp.float64)
 xp.arange(0.5, v[2], 0.25) * v[0]; xp.eye(2, 3, k=1) * v[0]; xp.linalg.vector_norm(m, ord=0, axis=0)
 """

@@ -17,6 +17,8 @@ def _clock(x):
     return og.scan(lambda s, _: (State(s.x + og.sin(s.t), s.t + 0.1), None), State(x, 0), length=3)
 
 
+_product = og.custom_gradient(lambda a, b: ({"y": a * b}, lambda ct: (ct * b, None)))
+
 CASES = {
     "log": (lambda x: x + og.log(2 * math.pi), V + math.log(2 * math.pi)),
     "formula by dtype": (lambda x: x * og.erfc(og.sqrt(2)), V * math.erfc(math.sqrt(2))),
@@ -38,6 +40,8 @@ CASES = {
     "one branch": (lambda x: og.cond(x[1] > 0, lambda: x[0], lambda: 0.3), 0.3),
     "both branches": (lambda x: x * og.cond(x[1] > 0, lambda: 1, lambda: og.sqrt(2)), V * 2**0.5),
     "vmap": (lambda x: og.vmap(og.sqrt)(og.arange(3) + 0.1) * x, np.sqrt([0.1, 1.1, 2.1]) * V),
+    "op": (lambda x: og.op("Mul", x, og.sqrt(2)), V * 2**0.5),
+    "custom": (lambda x: _product(x, og.sqrt(2))["y"], V * 2**0.5),
     "grad of numbers": (lambda x: x * og.grad(og.grad(og.sin))(0.3), V * -math.sin(0.3)),
     "grad at a number": (lambda x: og.grad(lambda a: og.sin(a * x))(0.3), V @ np.cos(0.3 * V)),
 }

@@ -1,7 +1,7 @@
 """The array API standard's own suite, on bool, int32, int64, float32 and float64.
 
 ARRAY_API_TESTS names a checkout to use in place of a new clone. With
-ARRAY_API_TESTS_MODULE=ndonnx, the count that this prints is that library's.
+ARRAY_API_TESTS_MODULE=ndonnx and ARRAY_API_EXAMPLES=5, the count that this prints is ndonnx's.
 """
 
 import collections
@@ -23,7 +23,7 @@ SETTINGS = {
     "ARRAY_API_TESTS_VERSION": "2024.12",
     "ARRAY_API_TESTS_SKIP_DTYPES": "int8,int16,uint8,uint16,uint32,uint64,complex64,complex128",
 }
-OPTIONS = "--max-examples=50 --derandomize --disable-deadline --disable-extension=fft --tb=no -q"
+OPTIONS = "--derandomize --disable-deadline --disable-extension=fft --tb=no -q"
 
 
 def checkout(folder):
@@ -39,6 +39,7 @@ def test_each_test_passes_or_is_listed(tmp_path):
         tmp_path / "r",
     )
     command = [sys.executable, "-m", "pytest", "array_api_tests", *OPTIONS.split()]
+    command += [f"--max-examples={os.environ.get('ARRAY_API_EXAMPLES', 50)}"]
     command += ["--json-report", f"--json-report-file={report}"]
     subprocess.run(command, cwd=suite, env=SETTINGS | os.environ, capture_output=True)
     outcomes = {test["nodeid"]: test["outcome"] for test in json.loads(report.read_text())["tests"]}
