@@ -1,6 +1,7 @@
 """Jacobians and Hessians: the linear graph applied to a whole basis at once."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any, Literal, TypeAlias, get_args
 
@@ -12,6 +13,7 @@ from ..builder.ir.sizes import Dim, Shape, product
 from ..builder.ir.tensor import Tensor
 from .analysis.samples import check_independent, check_samples
 from .derivatives import Many, differentiating, finished, float_tensors, mirror
+from .registry import Tangent, Tangents
 from .rules.foreign import forward_mode
 from .transforms.batch import batch
 from .transforms.linearize import linearize, tangent_placeholder
@@ -54,60 +56,97 @@ def _is_forward(mode: Mode, rows: Dim, columns: Dim) -> bool:
 
 
 def in_chunks(
-    applied: Callable[[Any, Dim], Tensor], size: Dim, row: Shape, chunk_size: int | None
-) -> Tensor:
-    """`size` rows, of which `applied(first, count)` stacks some. It may be asked past the last."""
+    applied: Callable[[Any, Dim], Sequence[Tensor]],
+    size: Dim,
+    rows: Sequence[Shape],
+    chunk_size: int | None,
+) -> Sequence[Tensor]:
+    """Stacks of `size` rows, of which `applied(first, count)` makes some, also past the last."""
     if chunk_size is None or sizes.at_least(chunk_size, size):
         return applied(0, size)
     width = sizes.maximum(sizes.minimum(size, chunk_size), 1)
     # A loop that is known to run can write its rows in place.
     chunks = sizes.maximum(sizes.ceildiv(size, chunk_size), 1)
-    _, (stacked,) = ops.counted_loop(chunks, lambda i: [applied(i * chunk_size, width)], ())
-    return ops.narrow(ops.reshape(stacked, [chunks * width, *row]), 0, 0, size)
+    _, stacks = ops.counted_loop(chunks, lambda i: applied(i * chunk_size, width), ())
+    return [
+        ops.narrow(ops.reshape(stack, [chunks * width, *row]), 0, 0, size)
+        for stack, row in zip(stacks, rows, strict=True)
+    ]
 
 
 def _on_basis(
-    result: Tensor, placeholder: Tensor, batched: bool, chunk_size: int | None, is_forward: bool
-) -> Tensor:
-    """`result`, which is linear in `placeholder`, for each unit tensor in its place."""
+    results: Tangents,
+    placeholders: Sequence[Tensor],
+    batched: bool,
+    chunk_size: int | None,
+    is_forward: bool,
+) -> list[list[Tangent]]:
+    """For each result and each placeholder, the result with each unit tensor in that one's place.
+
+    The results are linear in the placeholders, and one pass serves them all.
+    """
+    present = [result for result in results if result is not None]
+    lengths = [product(each.shape[batched:]) for each in placeholders]
+    *starts, total = itertools.accumulate(lengths, initial=0)
 
     def applied(first: Any, count: Dim) -> Any:
-        units = basis(placeholder.shape, batched, placeholder.dtype, first, count)
-        (rows,) = masked(batch([result], {placeholder: units}, count), [units], is_forward)
-        return rows
+        units = {
+            each: basis(each.shape, batched, each.dtype, first - start, count)
+            for each, start in zip(placeholders, starts, strict=True)
+        }
+        return masked(batch(present, units, count), list(units.values()), is_forward)
 
-    return in_chunks(applied, product(placeholder.shape[batched:]), result.shape, chunk_size)
+    shapes = [result.shape for result in present]
+    stacks = iter(in_chunks(applied, total, shapes, chunk_size) if present else ())
+    return [
+        [None] * len(lengths) if result is None else [*ops.split_lengths(next(stacks), lengths, 0)]
+        for result in results
+    ]
 
 
-def _jacobian(
-    y: Tensor, x: Tensor, samples: Batched, mode: Mode, chunk_size: int | None, is_checked: bool
-) -> Tensor:
+def _blocks(
+    ys: Sequence[Tensor],
+    xs: Sequence[Tensor],
+    samples: Batched,
+    mode: Mode,
+    chunk_size: int | None,
+    is_checked: bool = False,
+) -> list[list[Tensor]]:
+    """The Jacobian of each y with respect to each x. With `samples` there is one of each."""
     batched = bool(samples)
-    with differentiating([y], [x]) as order:
+    with differentiating(ys, xs) as order:
         if batched:
-            check_samples(y, x)
-        shape = y.shape + x.shape[batched:]
-        rows, columns = product(y.shape[batched:]), product(x.shape[batched:])
-        dx = tangent_placeholder(x)
+            check_samples(ys[0], xs[0])
+        seeds = {x: tangent_placeholder(x) for x in xs}
+        dxs = list(seeds.values())
+        rows, columns = (
+            sizes.total(product(t.shape[batched:]) for t in side) for side in (ys, dxs)
+        )
         is_forward = _is_forward(mode, rows, columns)
         with forward_mode() if is_forward else nullcontext():
-            (dy,) = linearize([y], {x: dx}, order=order)
-        if dy is not None and batched and not is_checked:
-            check_independent(dy, dx, samples == "assumed")
-        matrix = None
-        if dy is not None and is_forward:
-            matrix = ops.moveaxis(_on_basis(dy, dx, batched, chunk_size, True), 0, -1)
-        elif dy is not None:
-            ct = ops.ones_like(dy) if rows == 1 else tangent_placeholder(y)
-            (matrix,) = transpose([dy], [ct], [dx])
-            if rows == 1:
-                (matrix,) = masked([matrix], [ct])
-            elif matrix is not None:
-                matrix = ops.moveaxis(
-                    _on_basis(matrix, ct, batched, chunk_size, False), 0, int(batched)
-                )
-        matrix = ops.zeros(shape, tangent_dtype(x.dtype)) if matrix is None else matrix
-        return finished(ops.reshape(matrix, shape), x)
+            dys = linearize(ys, seeds, order=order)
+        if dys[0] is not None and batched and not is_checked:
+            check_independent(dys[0], dxs[0], samples == "assumed")
+        if is_forward:
+            found = _on_basis(dys, dxs, batched, chunk_size, True)
+        elif rows == 1 and len(ys) == 1:
+            ones = ops.ones_like(ys[0], tangent_dtype(ys[0].dtype))
+            found = [masked(transpose(dys, [ones], dxs), [ones])]
+        else:
+            cts = list(map(tangent_placeholder, ys))
+            by_x = _on_basis(transpose(dys, cts, dxs), cts, batched, chunk_size, False)
+            found = list(map(list, zip(*by_x, strict=True)))
+
+        def block(y: Tensor, x: Tensor, stack: Tangent) -> Tensor:
+            shape = y.shape + x.shape[batched:]
+            if stack is None:
+                stack = ops.zeros(shape, tangent_dtype(x.dtype))
+            elif is_forward or rows != 1:
+                stack = ops.moveaxis(stack, 0, -1 if is_forward else int(batched))
+            return finished(ops.reshape(stack, shape), x)
+
+        by_y = [dict(zip(seeds, row, strict=True)) for row in found]
+        return [[block(y, x, row[x]) for x in xs] for y, row in zip(ys, by_y, strict=True)]
 
 
 def for_each_pair(function: Callable[[Tensor, Tensor], Any], y: Many, x: Many) -> Any:
@@ -150,7 +189,11 @@ def jacobian(
         [[2.0, 0.0], [0.0, 4.0]]
     """
     check_options(mode, chunk_size)
-    return for_each_pair(lambda y, x: _jacobian(y, x, batched, mode, chunk_size, False), y, x)
+    ys, xs = float_tensors(y, "y"), float_tensors(x, "x")
+    if batched or not ys or not xs:
+        return for_each_pair(lambda y, x: _blocks([y], [x], batched, mode, chunk_size)[0][0], y, x)
+    rows = [mirror(x, row) for row in _blocks(ys, xs, False, mode, chunk_size)]
+    return rows[0] if isinstance(y, Tensor) else rows
 
 
 def hessian(
@@ -183,7 +226,7 @@ def hessian(
     outer: Mode = "forward" if mode == "auto" else mode
 
     def second(y: Tensor, x: Tensor) -> Tensor:
-        first = _jacobian(y, x, batched, "auto", chunk_size, False)
-        return _jacobian(first, x, batched, outer, chunk_size, True)
+        (first,) = _blocks([y], [x], batched, "auto", chunk_size)
+        return _blocks(first, [x], batched, outer, chunk_size, is_checked=True)[0][0]
 
     return for_each_pair(second, y, x)

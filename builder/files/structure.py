@@ -17,6 +17,8 @@ from .reading import dense, storage_of
 # Local functions that call each other can make a small file stand for an enormous graph.
 MAX_INLINED_NODES = 2_000_000
 MAX_CALL_DEPTH = 100
+_MOST_COPIED_BYTES = 1024
+_SHARED_PREFIX = "onnxgrad.shared/"
 
 _DAMAGED = "The file is damaged: export it again."
 _PLAIN = frozenset(
@@ -64,6 +66,35 @@ def _adopt_opsets(function: FunctionProto, model: ModelProto) -> None:
             own.version = versions[domain]
 
 
+def _share_constants(model: ModelProto) -> None:
+    """Move the large constants of functions to the main graph, or each call would copy them."""
+    shared = GraphProto()
+
+    def moved(constant: NodeProto) -> NodeProto:
+        name = f"{_SHARED_PREFIX}{len(shared.node)}/{constant.output[0]}"
+        shared.node.append(constant)
+        shared.node[-1].output[0] = name
+        return onnx.helper.make_node("Identity", [name], constant.output, constant.name)
+
+    for node in (node for function in model.functions for node in _all_nodes(function.node)):
+        is_constant = node.op_type == "Constant" and not _domain(node.domain) and node.output
+        if is_constant and any(map(_is_large, node.attribute)):
+            node.CopyFrom(moved(node))
+        for graph in (each.g for each in node.attribute if each.HasField("g")):
+            inputs = {each.name for each in graph.input}
+            for tensor in [t for t in graph.initializer if _is_large(t) and t.name not in inputs]:
+                constant = onnx.helper.make_node("Constant", [], [tensor.name], value=tensor)
+                graph.node.insert(0, moved(constant))
+                graph.initializer.remove(tensor)
+    for node in reversed(shared.node):
+        model.graph.node.insert(0, node)
+
+
+def _is_large(proto: AttributeProto | TensorProto) -> bool:
+    tensor = proto.t if isinstance(proto, AttributeProto) else proto
+    return tensor.data_location == TensorProto.EXTERNAL or proto.ByteSize() > _MOST_COPIED_BYTES
+
+
 def inline_functions(model: ModelProto) -> ModelProto:
     functions = {(f.domain, f.name, f.overload): f for f in model.functions}
     bodies = {key: function.node for key, function in functions.items()}
@@ -92,6 +123,7 @@ def inline_functions(model: ModelProto) -> ModelProto:
         )
     for function in functions.values():
         _adopt_opsets(function, model)
+    _share_constants(model)
     defaults = {key: f.attribute_proto for key, f in functions.items() if f.attribute_proto}
     try:
         # The inliner ignores default attributes. Which ones a call lacks shows only once its

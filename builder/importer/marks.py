@@ -7,8 +7,10 @@ from .. import primitives as P
 from ..dtypes import is_float
 from ..errors import Error
 from ..files.marks import CUSTOM_GRADIENT, Mark
+from ..ir import sizes
 from ..ir.node import Node, Primitive
 from ..ir.tensor import Tensor
+from ..ir.values import sizes_tensor
 from ..ir.walk import ancestors
 
 _LOST = (
@@ -60,6 +62,11 @@ def restored(mark: Mark, y: Tensor, operands: Sequence[Tensor], given: Iterable[
             axis = attrs["axis"]
             rows = ops.assume_shape(rows, P.replace_axes(y.shape, [axis], [index.size]))
             return ops.take_add(rows, index, y.shape[axis], axis)
+        if op is P.Fourier:
+            x, fed = operands[0], (sizes.maximum(ops.as_size(each), 0) for each in operands[1:])
+            lengths = [next(fed) if size is None else size for size in attrs.pop("lengths")]
+            x = ops.assume_shape(x, (*x.shape[:-1], attrs.pop("given")))
+            return op(x, sizes_tensor(lengths), **attrs)
         if op is P.Root and attrs:
             return P.root(match.source(operands[0]), operands[1], **attrs)
         if attrs.pop("transposed", False):

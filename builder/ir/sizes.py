@@ -336,6 +336,11 @@ def total(sizes: Iterable[Dim]) -> Dim:
     return _collect(term for size in sizes for term in terms_of(size))
 
 
+def as_atom(size: Size) -> Size:
+    """A length as one atom. What is computed from it stays short, and knows less about it."""
+    return _derive("max", (0, size), max(bounds(size)[0], 0), math.inf)
+
+
 def product(sizes: Iterable[Dim]) -> Dim:
     number: Dim = 1
     symbolic: Dim = 1

@@ -2,6 +2,8 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -336,6 +338,29 @@ def draws_random(node: Node) -> bool:
     return any(each.op is Onnx and each.attrs["form"].is_random for each in with_bodies([node]))
 
 
+@dataclass
+class _Findings:
+    """What tracing a loop's step has shown, by which the next trace of that step starts.
+
+    A loop whose state changes shape is traced twice. If the loops inside it had to find out again
+    each time, every level of nesting would double the work.
+    """
+
+    # The (position, axis) of each size of the state that changes.
+    changing: set[tuple[int, int]] = field(default_factory=set)
+    # The inner loops by their turn and their state's ranks, and how many this trace has met.
+    inner: dict[Any, "_Findings"] = field(default_factory=dict)
+    met: int = 0
+
+    def of_next_loop(self, initial: Sequence[Tensor]) -> "_Findings":
+        self.met += 1
+        ranks = ((t.dtype, t.has_rank and t.ndim) for t in initial)
+        return self.inner.setdefault((self.met, *ranks), _Findings())
+
+
+_ENCLOSING = ContextVar[_Findings | None]("enclosing", default=None)
+
+
 def trace_step(
     initial: Sequence[Tensor], step: Callable[..., Sequence[Tensor]], like: Tensor, ranked: bool
 ) -> Body | None:
@@ -343,13 +368,20 @@ def trace_step(
 
     With `ranked`, give up with None where a state changes its rank.
     """
-    invariants = [
+    invariants: list[Any] = [
         t.dims.declared if isinstance(t.dims, UnknownShape) and t.dtype == CONTAINER else t.dims
         for t in initial
     ]
+    findings = (_ENCLOSING.get() or _Findings()).of_next_loop(initial)
+    for slot, axis in findings.changing:
+        invariants[slot] = (*invariants[slot][:axis], None, *invariants[slot][axis + 1 :])
     while True:
         params = [(each, each.dtype, dims) for each, dims in zip(initial, invariants, strict=True)]
-        body = trace(step, (like, INT64, ()), *params)
+        findings.met, token = 0, _ENCLOSING.set(findings)
+        try:
+            body = trace(step, (like, INT64, ()), *params)
+        finally:
+            _ENCLOSING.reset(token)
         after = body.results[1 : 1 + len(initial)]
         if [t.dtype for t in after] != [t.dtype for t in initial]:
             raise DTypeError(
@@ -358,6 +390,9 @@ def trace_step(
             )
         narrowed = [_common_dims(dims, t.dims) for dims, t in zip(invariants, after, strict=True)]
         if narrowed == invariants:
+            for slot, dims in enumerate(invariants):
+                axes = enumerate(dims) if isinstance(dims, tuple) else ()
+                findings.changing.update((slot, axis) for axis, size in axes if size is None)
             return body
         pairs = zip(initial, after, strict=True)
         if ranked and any(a.has_rank and b.has_rank and a.ndim != b.ndim for a, b in pairs):

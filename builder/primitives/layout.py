@@ -10,12 +10,14 @@ from ..dtypes import INT64, Array
 from ..errors import ShapeError
 from ..ir import sizes
 from ..ir.node import Kept, Kind, Node, Primitive, Signature
-from ..ir.sizes import Dim, Shape
+from ..ir.sizes import Dim, Shape, Size
 from ..ir.tensor import Tensor
 from ..ir.values import dims_in, elements
 from .axes import but_named_axes, from_the_end
 
 _FIRST = slice(1)
+# Appending h[-1:] to h adds a term to a dynamic length each time, and doubles the other terms.
+_MOST_TERMS = 8
 
 
 def _moving(
@@ -65,7 +67,10 @@ def _concat_signature(*parts: Tensor, axis: int) -> Signature:
             raise ShapeError(f"concatenate needs equal ranks, not {parts[0]!r} and {part!r}.")
         for i, size in enumerate(part.shape):
             shape[i] = size if i == axis else sizes.agree(shape[i], size, "concatenate")
-    shape[axis] = sizes.total(part.shape[axis] for part in parts)
+    lengths = [part.shape[axis] for part in parts]
+    shape[axis] = length = sizes.total(lengths)
+    if isinstance(length, Size) and max(len(sizes.terms_of(n)) for n in lengths) > _MOST_TERMS:
+        shape[axis] = sizes.as_atom(length)
     return parts[0].dtype, tuple(shape)
 
 

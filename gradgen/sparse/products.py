@@ -106,7 +106,7 @@ def _products(jacobian: Jacobian, part: Part, chunk_size: int | None, is_masked:
         stacked = batch([result], {seed: seeds}, number)
         return (masked(stacked, [seeds], part.is_forward) if is_masked else stacked)[0]
 
-    products = in_chunks(applied, count, result_shape, chunk_size)
+    (products,) = in_chunks(lambda *rows: [applied(*rows)], count, [result_shape], chunk_size)
     return ops.reshape(products, [count * math.prod(result_shape)])
 
 

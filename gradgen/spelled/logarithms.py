@@ -1,5 +1,7 @@
 """Logarithms of what underflows or overflows long before they do."""
 
+import math
+
 from ...builder import ops
 from ...builder import primitives as P
 from ...builder.dtypes import FLOAT32
@@ -123,6 +125,10 @@ def _logarithm(scan: Scan, y: Tensor, x: Tensor, depth: int) -> Tensor | None:
             return None
     if node.op is P.ReduceSum:
         return viewed(ops.logsumexp(parts[0], node.attrs["axes"], keepdims=True))
+    for operand, constant, other in zip(node.inputs, parts, parts[::-1], strict=True):
+        if node.op is P.Add and 0 < (number(operand) or 0) < math.inf:
+            # With one finite side, logaddexp needs none of its care for ties and infinities.
+            return viewed(ops.softplus(other - constant) + constant)
     combine = {P.Add: ops.logaddexp, P.Mul: ops.add, P.Div: ops.subtract}[node.op]
     return viewed(combine(*parts))
 

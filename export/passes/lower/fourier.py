@@ -11,10 +11,12 @@ from ....builder import ops
 from ....builder import primitives as P
 from ....builder.dtypes import FLOAT64, INT64, DType
 from ....builder.ir import sizes
+from ....builder.ir.node import Tensors
 from ....builder.ir.sizes import Dim, product
 from ....builder.ir.tensor import Tensor
 from ....builder.ir.values import elements
 from ..kernel import kernel
+from ..marks import marked
 from ..rewriter import Rules
 from ..tables import is_for_cpu
 
@@ -153,8 +155,23 @@ def _long(x: Tensor, period: Dim, count: Dim, sign: int) -> Tensor:
 
 
 @lowering(P.Fourier)
-def _fourier(y: Tensor, x: Tensor, lengths: Tensor, sign: int, parts: int) -> Tensor:
+def _fourier(y: Tensor, x: Tensor, lengths: Tensor, sign: int, parts: int) -> Tensors | Tensor:
     period, count = elements(lengths)
+    if sizes.is_static([period, count, x.shape[-2]]):
+        return _transformed(x, period, count, sign, parts)
+
+    def steps(x: Tensor, *fed: Tensor) -> Tensor:
+        found = (sizes.maximum(ops.as_size(each), 0) for each in fed)
+        period, count = (next(found) if size is None else size for size in static)
+        return _transformed(x, period, count, sign, parts)
+
+    # Without a mark, each derivative of the saved file would multiply the branches.
+    static = tuple(size if isinstance(size, int) else None for size in (period, count))
+    fed = [ops.as_tensor(size) for size in (period, count) if not isinstance(size, int)]
+    return marked(y.node, steps, x, *fed, lengths=static, given=x.shape[-1], sign=sign, parts=parts)
+
+
+def _transformed(x: Tensor, period: Dim, count: Dim, sign: int, parts: int) -> Tensor:
     signals = ops.reshape(x, [product(x.shape[:-2]), *x.shape[-2:]])
     longest: Dim = _LONGEST_FACTOR
     if not sizes.is_static([period, count, x.shape[-2]]):
@@ -166,4 +183,4 @@ def _fourier(y: Tensor, x: Tensor, lengths: Tensor, sign: int, parts: int) -> Te
         lambda: ops.reshape(_by_matrix(signals, period, count, sign, parts), flat),
         lambda: ops.reshape(ops.narrow(_long(signals, period, count, sign), 2, 0, parts), flat),
     )
-    return ops.reshape(found, y.shape)
+    return ops.reshape(found, [*x.shape[:-2], count, parts])
