@@ -1,8 +1,9 @@
 """The Graph: the named inputs, weights and values that Tensors belong to."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -11,12 +12,24 @@ from onnx import ModelProto, TypeProto
 from . import primitives as P
 from .dtypes import DType, as_dtype
 from .errors import DTypeError, Error, ShapeError, UnknownNameError, suggestion
+from .files.embedded import Lifted
+from .files.provenance import Notes
 from .files.reclaiming import count_weights, reclaim
 from .files.storage import ArrayStorage, Storage
 from .ir.sizes import Dim, Leaf, Size, leaves_of
 from .ir.tensor import Tensor, UnknownShape, is_borrowable
 from .ir.walk import ancestors
 from .substitution import call
+
+
+class File(NamedTuple):
+    """What a loaded model's file tells of its weights."""
+
+    producer: str
+    path: Path | None
+    # The weights that are no initializers of its main graph.
+    lifted: Mapping[str, Lifted]
+    notes: Notes
 
 
 class Graph:
@@ -46,6 +59,7 @@ class Graph:
         self._description: ModelProto | None = None
         # A digest of a loaded model's nodes, which two files share if they differ only in weights.
         self._structure = ""
+        self._file: File | None = None
 
     @property
     def inputs(self) -> Mapping[str, Tensor]:
@@ -54,7 +68,7 @@ class Graph:
 
     @property
     def weights(self) -> Mapping[str, Tensor]:
-        """The initializers by name, in declaration order."""
+        """The initializers by name, and after them the weights of Constant nodes and bodies."""
         return MappingProxyType(self._weights)
 
     @property

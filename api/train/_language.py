@@ -6,9 +6,9 @@ from ..builder.errors import Error
 from ..builder.graph import Graph
 from ..builder.ir.tensor import Tensor
 from ..gradgen.analysis.caches import caches_of
+from ..gradgen.analysis.parameters import all_nodes
 from ._losses import IGNORED, shaped
 from ._state import step_input
-from ._weights.names import all_nodes
 
 
 def _tokens(graph: Graph) -> Tensor:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from ..builder import primitives as P
 from ..builder.errors import Error
 from ..builder.graph import Graph
-from ._weights.names import all_nodes
+from ..gradgen.analysis.parameters import all_nodes
 
 
 @contextmanager

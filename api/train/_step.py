@@ -8,7 +8,7 @@ from typing import Any
 
 from onnx import ModelProto
 
-from ..builder import ops
+from ..builder import match, ops
 from ..builder import primitives as P
 from ..builder.dtypes import FLOAT32, HALVES, is_float
 from ..builder.errors import DTypeError, Error
@@ -20,11 +20,11 @@ from ..builder.ir.walk import ancestors
 from ..builder.substitution import Substitution
 from ..export.model import assemble
 from ..export.target import TargetName
+from ..gradgen.analysis.parameters import Arrays, Parameter, linear_layers, storage_of
 from ..gradgen.derivatives import grad
 from ._accumulation import Gradients, gradients_by_term
 from ._files import Header, Parts, check_step_path, state_path, write_step
 from ._lora.adapters import Adapter, Adapting, LoRA, factor_names, new_adapters, root_module
-from ._lora.layers import linear_layers
 from ._names import NEXT, RATE, is_weight
 from ._objective import objective
 from ._obstacles import naming_unread_operators
@@ -34,8 +34,7 @@ from ._state import State, step_input
 from ._statistics import with_statistics
 from ._update import Update
 from ._weights.identity import called_models, fingerprint
-from ._weights.names import all_nodes
-from ._weights.record import Adapted, Record, Role, described
+from ._weights.record import Adapted, Known, Record, Role, described
 from ._weights.selection import Patterns, select
 
 
@@ -85,75 +84,92 @@ def _substituted(tensors: list[Tensor], replacements: Mapping[Tensor, Tensor]) -
 
 
 def _carry_weights(
-    graph: Graph, weights: Mapping[str, Tensor], changing: set[str], state: State
+    graph: Graph, arrays: Arrays, changing: set[str], trained: Mapping[str, Parameter], state: State
 ) -> dict[Tensor, Tensor]:
-    """Add the weights that change to the state. Returns what stands in for some weights."""
+    """Add the arrays that change to the state. Returns what stands in for some arrays."""
     stand_ins = {}
-    for name, weight in weights.items():
-        storage = weight.node.attrs["storage"]
-        if name in changing and (weight.dtype in HALVES or weight.graph is not graph):
+    replaced = changing.union(*(parameter.copies for parameter in trained.values()))
+    for name, array in arrays.by_name.items():
+        storage, holder = storage_of(array), match.source(array)
+        is_own = array is holder and array.graph is graph
+        if name in changing and (array.dtype in HALVES or not is_own):
             # Small updates would be lost in 16 bits.
-            dtype = FLOAT32 if weight.dtype in HALVES else weight.dtype
+            dtype = FLOAT32 if array.dtype in HALVES else array.dtype
             master = state.add(name, storage.array().astype(dtype, copy=False))
-            stand_ins[weight] = ops.astype(master, weight.dtype)
+            stand_ins[array] = ops.astype(master, array.dtype)
         elif name in changing:
-            state.add(name, storage.array(), weight)
-        elif weight.size == 1 and is_float(weight.dtype):
+            state.add(name, storage.array(), array)
+        elif array.size == 1 and is_float(array.dtype):
             # Exponents and epsilons are often stored so. Known, they make the derivative cheaper.
-            stand_ins[weight] = P.Constant(storage=storage)
-        elif name != weight.name:
-            # Its own name is that of another model's weight, which export may no longer see.
-            frozen = stand_ins[weight] = P.weight(storage)
+            stand_ins[array] = P.Constant(storage=storage)
+        elif name != array.name or (array is not holder and arrays.names[holder] in replaced):
+            # Export would give it the name or the numbers of another weight.
+            frozen = stand_ins[array] = P.weight(storage)
             frozen.name, frozen.graph = name, graph
+    for parameter in trained.values():
+        whole = stand_ins.get(parameter.tensor, parameter.tensor)
+        stand_ins |= {t: whole.T if turned else whole for t, turned in parameter.copies.values()}
     return stand_ins
+
+
+def _with_copies(listed: dict[str, Known], trained: Mapping[str, Parameter]) -> list[Known]:
+    """A tied parameter is listed once, at the places of all its copies."""
+    for key, parameter in trained.items():
+        for other, (_, is_transposed) in parameter.copies.items() if key in listed else ():
+            own, copy = listed[key], listed.pop(other)
+            listed[key] = own._replace(
+                modules=sorted({*own.modules, *copy.modules}),
+                labels=[*own.labels, *copy.labels],
+                uses=own.uses + copy.uses,
+                copies=[*own.copies, (copy.name, is_transposed)],
+            )
+    return list(listed.values())
 
 
 def _records(
     graph: Graph,
+    arrays: Arrays,
     loss: Tensor,
-    weights: Mapping[str, Tensor],
     changing: set[str],
+    trained: Mapping[str, Parameter],
     adapters: Mapping[str, Adapter],
 ) -> list[Record]:
     """That of the whole graph, and then one for each called model that is trained."""
-    matrices = {module: adapter.layer.products[0].weight for module, adapter in adapters.items()}
-    keys, on_path = {weight: key for key, weight in weights.items()}, all_nodes([loss])
-    roles: dict[Tensor, Role] = {t: "frozen" for node in on_path for t in node.outputs if t in keys}
-    roles |= dict.fromkeys(matrices.values(), "adapted")
-    roles |= {weights[name]: "trained" for name in changing}
+    keys = arrays.names
+    roles: dict[Tensor, Role] = {t: "frozen" for n in arrays.nodes for t in n.outputs if t in keys}
+    roles |= {p.weight: "adapted" for each in adapters.values() for p in each.layer.products}
+    roles |= {arrays.by_name[name]: "trained" for name in changing}
 
-    def record(model: Graph, own: Mapping[str, Tensor], is_whole: bool) -> Record:
-        nodes = all_nodes(model.outputs.values()) + on_path * is_whole
-        listed = [
-            each._replace(name=key if is_whole else each.name, role=roles.get(own[key], "unused"))
-            for key, each in described(own, nodes).items()
-        ]
-        # A weight whose name another model has goes by its new one.
-        listed = [
-            each._replace(labels=[each.key]) if each.name != own[each.key].name else each
-            for each in listed
-        ]
-        layers = {
-            key if is_whole else adapters[key].layer.module: Adapted(
-                key, keys[weight] if is_whole else str(weight.name)
-            )
-            for key, weight in matrices.items()
-            if is_whole or weight.graph is model
-        }
-        return Record(model._structure, listed, layers)
+    def record(model: Graph, weights: Mapping[str, Tensor], is_whole: bool) -> Record:
+        own, listed = Arrays(weights, [*model.outputs.values(), *[loss] * is_whole]), {}
+        for key, each in described(own).items():
+            array = own.by_name[key]
+            key = keys.get(array, key)
+            name = key if is_whole else each.name
+            # A weight whose name another model has goes by its new one.
+            labels = each.labels if name == array.name else [key]
+            role = roles.get(array, "unused")
+            listed[key] = each._replace(name=name, key=key, role=role, labels=labels)
+        layers = {}
+        for key, adapter in adapters.items():
+            if is_whole or adapter.layer.products[0].weight.graph is model:
+                matrix = listed[keys[adapter.layer.products[0].weight]].name
+                layers[key if is_whole else adapter.layer.module] = Adapted(key, matrix)
+        return Record(model._structure, _with_copies(listed, trained), layers)
 
+    changed = {array.graph for array, role in roles.items() if role != "frozen"}
     called = [
         record(model, {keys.get(w, f"/{name}"): w for name, w in model.weights.items()}, False)
-        for model in called_models(graph, weights)
-        if any(roles.get(w) in ("trained", "adapted") for w in model.weights.values())
+        for model in called_models(graph, arrays.weights)
+        if model in changed
     ]
-    return [record(graph, weights, True), *called]
+    return [record(graph, arrays.weights, True), *called]
 
 
 def _parts(adapters: Mapping[str, Adapter], root: str, records: list[Record]) -> Parts:
     products = [adapter.layer.products[0] for adapter in adapters.values()]
-    are_conv1d = [p.y.node.origin.op == "Gemm" and not p.is_transposed for p in products]
-    alphas = {module: adapter.alpha for module, adapter in adapters.items()}
+    are_conv1d = [p.origin.op == "Gemm" and not p.is_transposed for p in products]
+    alphas = {module: float(adapter.lora.alpha) for module, adapter in adapters.items()}
     return Parts(alphas, root, bool(products) and all(are_conv1d), records)
 
 
@@ -223,25 +239,29 @@ def save_step(
             value, supplied = objective(graph, loss, of, class_axis)
             value, *shown = _substituted([value, *extra.values()], supplied)
         weights = weights_by_name(graph, [value, *shown])
+        arrays = Arrays(weights, [value])
         patterns: list[Any] = [each for each in listed if not isinstance(each, LoRA)]
-        trained, skipped, held = select(weights, value, patterns, frozen, may_be_empty=bool(loras))
-        (value, *shown), updated = with_statistics([value, *shown], weights)
+        trained, skipped, held = select(arrays, value, patterns, frozen, may_be_empty=bool(loras))
+        (tracked, *shown), updated = with_statistics([value, *shown], arrays.by_name)
+        if tracked is not value:
+            value, arrays = tracked, Arrays(weights, [tracked])
         statistics = {n: new for n, new in updated.items() if n not in trained and n not in held}
-        layers = linear_layers(all_nodes([value])) if loras else {}
+        layers = linear_layers(arrays) if loras else {}
         adapters = new_adapters(loras, layers)
 
     state, changing = State(graph), {*trained, *statistics}
-    _check_names({*graph.inputs, *weights}, [name for name in changing if not is_weight(name)], {})
-    parts = _parts(
-        adapters, root_module(layers), _records(graph, value, weights, changing, adapters)
-    )
-    stand_ins = _carry_weights(graph, weights, changing, state)
+    taken = {*graph.inputs, *arrays.by_name}
+    _check_names(taken, [name for name in changing if not is_weight(name)], {})
+    records = _records(graph, arrays, value, changing, trained, adapters)
+    parts = _parts(adapters, root_module(layers), records)
+    stand_ins = _carry_weights(graph, arrays, changing, trained, state)
     factors = {
         name: state.add(name, array)
         for module, adapter in adapters.items()
         for name, array in zip(factor_names(module), (adapter.a, adapter.b), strict=True)
     }
-    tensors = Adapting([value, *shown, *statistics.values()], adapters, factors).outputs
+    rate = step_input(graph, RATE, FLOAT32, ())
+    tensors = Adapting([value, *shown, *statistics.values()], adapters, factors, rate > 0).outputs
     value, *tensors = with_shortcuts(_substituted(tensors, stand_ins))
     for name, new in zip(statistics, tensors[len(extra) :], strict=True):
         statistics[name] = ops.astype(new, state.inputs[name].dtype)
@@ -252,19 +272,18 @@ def save_step(
     else:
         gradients = grad(value, list(parameters.values()), recompute=recompute)
         terms = [Gradients(dict(zip(parameters, gradients, strict=True)), None)]
-    rate = step_input(graph, RATE, FLOAT32, ())
     reported, carried = update.apply(state, value, terms, statistics, rate)
 
     results = {"loss": value, **reported}
     reserved = [RATE, *results, *carried, *(n for n in state.inputs if n not in changing)]
-    _check_names({*graph.inputs, *weights}, reserved, extra)
+    _check_names(taken, reserved, extra)
     results |= dict(zip(extra, tensors, strict=False)) | carried
     known = {rate, *state.inputs.values()}
     leaves = (n.outputs[0] for n in ancestors(results.values()) if n.op is P.Input)
     batch = [tensor for tensor in leaves if tensor not in known]
-    header = Header(
-        fingerprint(graph, weights, changing, parts.alphas), float(optimizer.learning_rate)
-    )
+    matrices = {adapter.layer.products[0].weight for adapter in adapters.values()}
+    identity = fingerprint(graph, weights, changing, parts.alphas, matrices)
+    header = Header(identity, float(optimizer.learning_rate))
     step = assemble(results, [*batch, rate, *state.inputs.values()], target)
     write_step(step, state.first, header, parts, update.settings, path)
     return SavedStep(

@@ -19,12 +19,14 @@ from ..builder.files.text import declared_in, serialized
 from ..builder.importer.load import load
 from ..export.atomic import writable_path, writing
 from ..export.write import append_data, refuse_own_data
+from ..gradgen.analysis.parameters import storage_of
 from ._files import PathLike, Step, metadata_of, refuse_replacing, set_metadata
 from ._format_1 import records_of_format_1, structures_in_format_1
 from ._lora.adapters import factor_names
 from ._lora.writing import Merging, earlier_adapters
 from ._weights.identity import numbers_digest
 from ._weights.matching import Found, MismatchError, Target, Written
+from ._weights.placing import separate, stored_tensor, stored_tensors
 from ._weights.record import Record
 
 _NUMBERS = ("float_data", "int32_data", "double_data")
@@ -107,10 +109,23 @@ def _first_numbers(found: Mapping[str, Found], step: Step) -> dict[str, Array]:
     changed = {name: each.source for name, each in found.items() if not each.is_fresh}
     merged = {name: source for name, source in changed.items() if source.role == "adapted"}
     stored = read(step.path).weights if merged else {}
+    shapes = {source.shape for source in merged.values()}
+    by_digest = {numbers_digest(each): each for each in stored.values() if each.shape in shapes}
     for name, source in merged.items():
-        if source.key not in stored or numbers_digest(stored[source.key]) != source.digest:
+        if source.digest not in by_digest:
             raise MismatchError(f"its {name!r} has changed, and so has the step's file")
-    return {name: stored[source.key].array() for name, source in merged.items()}
+    return {name: by_digest[source.digest].array() for name, source in merged.items()}
+
+
+def _changing_aliases(aliases: Mapping[str, str], found: Mapping[str, Found]) -> list[str]:
+    """Those that will no longer be equal to the weight that the exporter merged them with."""
+    sources = {name: each.source for name, each in found.items()}
+    return [
+        alias
+        for alias, weight in aliases.items()
+        if sources.get(alias) != sources.get(weight)
+        or (alias in found and sources[alias].role != "trained")
+    ]
 
 
 def _fitted(name: str, array: Array, old: Storage) -> Array:
@@ -128,27 +143,36 @@ def _fitted(name: str, array: Array, old: Storage) -> Array:
 
 def _new_numbers(
     source: PathLike, path: Path, model: ModelProto, weights: Mapping[str, Array], step: Step
-) -> dict[str, Array]:
-    """By their names in `model`, which is given any nodes and notes that it needs."""
+) -> list[tuple[TensorProto, Array]]:
+    """For tensors of `model`, which is given any weights, nodes and notes that it needs."""
     target = _target(source, model)
     record, found, is_proven = _identified(target, step)
     kept = record if _is_untrained(target, record, found) else None
     # The step's own untrained file can give any other again.
     if not (kept and is_proven) and path.exists() and not path.samefile(source):
         _refuse_losing_model(path, step, kept, target.graph._structure)
+    assert target.graph._file is not None
+    tensors, notes = stored_tensors(model), target.graph._file.notes
+    apart = _changing_aliases(notes.aliases, found)
+    if step.header.format_version == 1:
+        # Such a step has trained the weights that an exporter merged as one.
+        found |= {alias: found[own] for alias, own in notes.aliases.items() if own in found}
+        apart = list(notes.aliases) if record.adapters else []
+    separate(model, tensors, notes, apart)
     numbers = {n: weights[f.source.key] for n, f in found.items() if f.source.role == "trained"}
     numbers |= _first_numbers(found, step)
     numbers = {name: a.T if found[name].is_transposed else a for name, a in numbers.items()}
-    merging = Merging(model.graph, target.graph, numbers, earlier_adapters(target.weights, record))
+    merging = Merging(model, target.arrays, numbers, earlier_adapters(target.weights, record))
     adapters = {}
     for module, (key, _) in record.adapters.items():
         a, b = (weights[name] for name in factor_names(key))
         adapters[module] = a, b * (step.parts.alphas[key] / len(a))
     for module, name in merging.add(adapters).items():
         wanted = record.adapters[module].weight
-        if wanted and (name not in found or found[name].source.name != wanted):
+        own = found[name].source if name in found else None
+        if wanted and not (own and wanted in (own.name, *dict(own.copies))):
             raise MismatchError(f"its layer {module!r} has other numbers")
-    stored = {name: w.node.attrs["storage"] for name, w in target.graph.weights.items()}
+    stored = {name: storage_of(array) for name, array in target.arrays.by_name.items()}
     numbers = {name: _fitted(name, array, stored[name]) for name, array in numbers.items()}
     if not is_proven or merging.adds_nodes:
         written = {
@@ -161,16 +185,17 @@ def _new_numbers(
             if name in numbers
         }
         set_metadata(model, _WRITTEN_KEY, json.dumps(written))
-    return numbers
+    # An alias that is still one follows its weight.
+    own_numbers = (name for name in numbers if name in tensors or name not in notes.aliases)
+    return [(stored_tensor(tensors, name), numbers[name]) for name in own_numbers]
 
 
-def _write(model: ModelProto, folder: DataFolder, numbers: Mapping[str, Array], path: Path) -> None:
-    dense = {tensor.name: tensor for tensor in model.graph.initializer}
+def _write(
+    model: ModelProto, folder: DataFolder, numbers: list[tuple[TensorProto, Array]], path: Path
+) -> None:
     # Holding on to each tensor keeps its Python object, and so its id, the same.
     replaced: dict[int, Storage] = {}
-    for name, array in numbers.items():
-        if (tensor := dense.get(name)) is None:
-            raise MismatchError(f"it stores {name!r} as a sparse tensor")
+    for tensor, array in numbers:
         if tensor.data_location == TensorProto.EXTERNAL:
             replaced[id(tensor)] = ArrayStorage(array)
         else:

@@ -1,7 +1,7 @@
 """What a model says of itself and of its parts, which export writes back."""
 
 import hashlib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 from typing import Any
 
 from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper
@@ -51,11 +51,15 @@ def description_of(model: ModelProto) -> ModelProto:
     return description
 
 
-def structure_digest(graph: GraphProto) -> str:
-    """Of the nodes: what they compute, from which values, and with which attributes."""
+def structure_digest(graph: GraphProto, aliases: Container[str]) -> str:
+    """Of the nodes: what they compute, from which values, and with which attributes.
+
+    Those that make `aliases` do not count, since training puts weights in their place.
+    """
     digest = hashlib.sha256()
     for node in graph.node:
-        digest.update(node.SerializeToString())
+        if node.op_type != "Identity" or not any(name in aliases for name in node.output):
+            digest.update(node.SerializeToString())
     return digest.hexdigest()[:24]
 
 

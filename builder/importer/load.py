@@ -13,18 +13,19 @@ from ..dtypes import CONTAINER, FLOAT32, FLOAT64, DType, as_dtype, from_onnx_typ
 from ..errors import DTypeError, ModelError
 from ..files.conventions import CONSTANT_PREFIX, NOT_SIZE_NAMES, PRODUCER
 from ..files.description import description_of, structure_digest
+from ..files.embedded import lift_weights
 from ..files.marks import unseal
+from ..files.provenance import Notes, read_notes
 from ..files.reading import Source, read
 from ..files.reclaiming import collecting_seldom
 from ..files.storage import Storage
 from ..files.structure import inline_functions, settle
-from ..graph import Graph
+from ..graph import File, Graph
 from ..ir.node import originating
 from ..ir.tensor import UnknownShape
 from ..ir.values import recording_reads, sizes_tensor
 from ..precision import redeclare, retype
 from .nodes import Namespace, outer_names, subgraphs_of
-from .provenance import note_sources
 from .size_names import SizeNames, with_shapes
 from .squeezed import rank_squeezed_outputs
 from .zipped import unzip_outputs
@@ -107,14 +108,18 @@ def load(
         _opsets(model)
         if model.functions:
             model = inline_functions(model)
+        lifted = lift_weights(model.graph, weights, folder)
         settle(model.graph, folder)
+        notes = read_notes(model.graph, weights)
         unseal(model.graph, weights, keep=marks)
         fed = (info for info in model.graph.input if info.name not in weights)
         declared = {info.name: _declared_dims(info.type) for info in fed}
         names = SizeNames(with_shapes(declared, shapes or {}), bind=model.producer_name == PRODUCER)
         own = {} if wanted is None else redeclare(model.graph, weights, wanted)
-        while (graph := _build(model, weights, names, own, wanted)) is None:
+        while (graph := _build(model, weights, names, own, wanted, notes)) is None:
             pass
+        path = folder.origin.path.absolute() if folder.origin else None
+        graph._file = File(model.producer_name, path, lifted, notes)
         return graph
 
 
@@ -124,10 +129,14 @@ def _build(
     names: SizeNames,
     own_dtypes: Mapping[str, DType],
     wanted: DType | None,
+    notes: Notes,
 ) -> Graph | None:
     """None if it turns out that more sizes are to be joined."""
     graph, proto = Graph(), model.graph
-    graph._description, graph._structure = description_of(model), structure_digest(proto)
+    graph._description, graph._structure = (
+        description_of(model),
+        structure_digest(proto, notes.aliases),
+    )
     for info in proto.input:
         if info.name in stored:
             continue
@@ -152,7 +161,6 @@ def _build(
         return None
     if wanted is not None:
         retype(values, wanted)
-    note_sources(proto, values)
     rank_squeezed_outputs(graph, proto, namespace)
     graph._joined_axes = names.joined()
     if graph._joined_axes:

@@ -66,7 +66,6 @@ class Origin:
         "op",
         "order",
         "recomputes",
-        "source",
     )
 
     def __init__(self, op: str, name: str = "", order: int = 0, forward: Origin | None = None):
@@ -77,8 +76,6 @@ class Origin:
         self.notes = b""
         # The domain and name of its ONNX operator, if that got its built-in derivative.
         self.decomposed: tuple[str, str] | None = None
-        # The module or parameter that the exporter noted for it.
-        self.source: Any = None
         # The tensors whose values set shapes or axes in the call or the load that made the node.
         self.built_on: set[Tensor] | None = forward.built_on if forward else scope.values_read
 

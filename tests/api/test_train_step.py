@@ -202,7 +202,8 @@ def mixed_model():
 
 def test_a_glob_trains_parameters_alone_and_says_so():
     g, loss = mixed_model()
-    step = og.train.save_step(g, "step.onnx", loss, "*", frozen="centres")
+    with pytest.warns(UserWarning, match=r"(?s)stay frozen.*'half': a scalar.*'\*', 'half'"):
+        step = og.train.save_step(g, "step.onnx", loss, "*", frozen="centres")
     assert step.trained == ("gain", "shift", "bias")
     assert step.skipped == {
         "mu": "a running statistic",
@@ -210,7 +211,7 @@ def test_a_glob_trains_parameters_alone_and_says_so():
         "bn.running_var": "a running statistic",
         "unused": "without effect on the loss",
         "scales": "a setting of an operator",
-        "half": "a scalar constant",
+        "half": "a scalar, which may be a constant",
         "val_7": "a scalar constant",
         "mask": "a mask",
         "order": "not a float tensor",
@@ -220,9 +221,9 @@ def test_a_glob_trains_parameters_alone_and_says_so():
 
 
 def test_a_glob_leaves_the_constants_of_a_real_export_alone():
-    with pytest.warns(UserWarning, match=r"training 'net.centres', which may hold fixed tables"):
+    with pytest.warns(UserWarning, match=r"(?s)stay frozen.*'net.centres': in no layer"):
         step = og.train.save_step(DATA / "models/mlip/model.onnx", "step.onnx", "l1")
-    assert len(step.trained) == 22 and all(name.startswith("net.") for name in step.trained)
+    assert len(step.trained) == 21 and all(name.startswith("net.") for name in step.trained)
 
 
 def test_a_weight_that_lost_its_name_answers_to_that_of_its_node():
@@ -262,7 +263,7 @@ def test_more_outputs_and_a_model_that_has_an_input_named_target(provider):
     y = g.input("target", "float32", [2]) * g.weight("w", np.float32([2, 3]))
     og.save({"y": y}, "model.onnx")
     g = og.load("model.onnx")
-    step = og.train.save_step(g, "step.onnx", "l1", outputs={"y": g["y"]})
+    step = og.train.save_step(g, "step.onnx", "l1", "w", outputs={"y": g["y"]})
     feeds = {"target": np.float32([1, 1]), "target_y": np.float32([0, 0])}
     history, _ = drive(step, [feeds], [0.1], provider)
     assert history[0]["y"].tolist() == [2, 3] and history[0]["loss"] == 2.5
@@ -296,5 +297,7 @@ BAD_REQUESTS = [
 def test_a_bad_request_is_refused_and_writes_nothing(message, changes, tmp_path):
     g, loss = mixed_model()
     with pytest.raises(og.Error, match=message):
-        og.train.save_step(g, **{"path": "step.onnx", "loss": loss, **changes(g, loss)})
+        og.train.save_step(
+            g, **{"path": "step.onnx", "loss": loss, "frozen": "half", **changes(g, loss)}
+        )
     assert not list(tmp_path.iterdir())

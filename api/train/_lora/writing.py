@@ -3,35 +3,29 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
-from onnx import GraphProto, NodeProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, numpy_helper
 
 from ...builder.dtypes import Array
 from ...builder.errors import ModelError
-from ...builder.graph import Graph
-from ...builder.importer.nodes import subgraphs_of
+from ...builder.files.embedded import all_graphs, defined_names
+from ...builder.ir.node import Origin
 from ...export.atomic import replacing
 from ...export.emit.naming import UniqueNames
+from ...gradgen.analysis.parameters import Arrays, Layer, Product, linear_layers, storage_of
 from .._files import Parts, PathLike
 from .._weights.matching import MismatchError
-from .._weights.names import all_nodes
+from .._weights.placing import add_initializer
 from .._weights.record import Record
 from .adapters import factor_names
-from .layers import Layer, Product, linear_layers
+from .nodes import AdapterNodes
 
 _VIEWS = ("Identity", "Cast", "Transpose")
 _BESIDE = re.compile(r"\.lora_(down|up)(_\d+)?$")
-
-
-def _graphs(graph: GraphProto) -> Iterator[GraphProto]:
-    yield graph
-    for node in graph.node:
-        for inner in subgraphs_of(node):
-            yield from _graphs(inner)
 
 
 def _label(node: NodeProto) -> tuple[str, str]:
@@ -39,19 +33,29 @@ def _label(node: NodeProto) -> tuple[str, str]:
     return node.op_type, node.name or next(filter(None, node.output), "")
 
 
-def _label_of(product: Product) -> tuple[str, str]:
-    return product.y.node.origin.op, product.y.node.origin.name
+def _label_of(origin: Origin) -> tuple[str, str]:
+    return origin.op, origin.name
 
 
 def _factors(layer: Layer | None, module: str, a: Array, b: Array) -> tuple[Array, Array]:
-    """Two matrices that take the layer's input to the change in its whole output."""
-    if layer is None or (layer.products[0].inputs, len(layer.columns)) != (a.shape[1], len(b)):
-        raise MismatchError(
-            f"it has no linear layer {module!r} from {a.shape[1]} to {len(b)} features"
-        )
+    """Two matrices that take the layer's input, or a window of it, to the change in its output."""
+    first = layer.products[0] if layer else None
+    row = first and (first.weight.shape[1:] if first.window else (first.inputs,))
+    if layer is None or (row, len(layer.columns)) != (a.shape[1:], len(b)):
+        raise MismatchError(f"it has no layer {module!r} from {a.shape[1]} to {len(b)} features")
     wide = np.zeros((len(a), layer.products[0].outputs), b.dtype)
-    wide[:, layer.columns.start : layer.columns.stop] = b.T
-    return a.T, wide
+    wide[:, layer.columns.start : layer.columns.stop] = b.reshape(len(b), -1).T
+    return a.reshape(len(a), -1).T, wide
+
+
+def _as_weights(product: Product, down: Array, up: Array) -> tuple[Array, Array]:
+    """The factors as the nodes beside the layer take them."""
+    if product.window is None:
+        return down, up
+    kernels = down.T.reshape(len(up), -1, *product.window["kernel_shape"])
+    ones = [1] * (kernels.ndim - 2)
+    tiled = np.tile(kernels, [product.window.get("group", 1), 1, *ones])
+    return tiled, up.T.reshape(*up.T.shape, *ones)
 
 
 def earlier_adapters(weights: Iterable[str], record: Record) -> set[str]:
@@ -60,42 +64,41 @@ def earlier_adapters(weights: Iterable[str], record: Record) -> set[str]:
 
 
 class Merging:
-    """Puts adapters into `proto`, which `graph` was loaded from.
+    """Puts adapters into `model`, which `arrays` are from.
 
-    A float matrix absorbs its adapter in `numbers`. The other adapters become nodes.
+    A float weight absorbs its adapter in `numbers`. The other adapters become nodes.
 
     Args:
-        numbers: New numbers for weights of `proto`, by name.
-        earlier: The names of the matrices of adapters that have been put in before.
+        numbers: New numbers for weights of `model`, by name.
+        earlier: The names of the weights of adapters that have been put in before.
     """
 
     def __init__(
-        self, proto: GraphProto, graph: Graph, numbers: dict[str, Array], earlier: Container[str]
+        self, model: ModelProto, arrays: Arrays, numbers: dict[str, Array], earlier: Container[str]
     ) -> None:
-        self._proto, self._graph, self._numbers = proto, graph, numbers
-        self._earlier = {t.name: t for t in proto.initializer if t.name in earlier}
-        self._beside: dict[tuple[str, str], tuple[str, str, bool]] = {}
+        self._model, self._arrays, self._numbers = model, arrays, numbers
+        self._earlier = {t.name: t for t in model.graph.initializer if t.name in earlier}
+        self._beside: dict[tuple[str, str], tuple[Product, AdapterNodes]] = {}
         self.adds_nodes = False
-        self._readers: dict[str, list[NodeProto | None]] = defaultdict(list)
+        self._users: dict[str, list[NodeProto | None]] = defaultdict(list)
         taken: list[str] = []
-        for each in _graphs(proto):
-            taken += [value.name for value in each.input] + [t.name for t in each.initializer]
-            for output in each.output:
-                self._readers[output.name].append(None)
-            for node in each.node:
-                taken += (node.name, *node.output)
+        for graph in all_graphs(model.graph):
+            taken += [*defined_names(graph), *(node.name for node in graph.node)]
+            for output in graph.output:
+                self._users[output.name].append(None)
+            for node in graph.node:
                 for name in node.input:
-                    self._readers[name].append(node)
+                    self._users[name].append(node)
         self._names = UniqueNames(taken)
 
     def add(self, adapters: Mapping[str, tuple[Array, Array]]) -> dict[str, str]:
-        """Put in each module's A and scaled B. Returns the name of each module's matrix."""
-        layers = linear_layers(all_nodes(self._graph.outputs.values())) if adapters else {}
-        sharing: dict[tuple[str, str], list[str]] = defaultdict(list)
+        """Put in each module's A and scaled B. Returns the name of each module's weight."""
+        layers = linear_layers(self._arrays) if adapters else {}
+        sharing: dict[Origin, list[str]] = defaultdict(list)
         factors = {}
         for module, (a, b) in adapters.items():
             factors[module] = _factors(layers.get(module), module, a, b)
-            sharing[_label_of(layers[module].products[0])].append(module)
+            sharing[layers[module].products[0].origin].append(module)
         for modules in sharing.values():
             downs, ups = zip(*map(factors.__getitem__, modules), strict=True)
             self._add(modules[0], layers[modules[0]].products, np.hstack(downs), np.vstack(ups))
@@ -111,64 +114,59 @@ class Merging:
                 _label(node) in labels
                 or (node.op_type in _VIEWS and self._serves_only(node.output[0], labels))
             )
-            for node in self._readers[name]
+            for node in self._users[name]
         )
 
     def _add(self, module: str, products: list[Product], down: Array, up: Array) -> None:
-        first, name = products[0], str(products[0].weight.name)
-        # A tied or quantised matrix has to stay as it is.
-        is_own = self._serves_only(name, set(map(_label_of, products)))
-        is_plain = all(p.factor == first.factor != 0 for p in products)
-        if is_own and is_plain and first.weight.dtype.kind not in "iu":
+        first, weights = products[0], {str(p.weight.name): p.weight for p in products}
+        labels = {_label_of(product.origin) for product in products}
+        # A tied or quantised weight has to stay as it is.
+        is_own = all(self._serves_only(name, labels) for name in weights)
+        if is_own and all(p.factor == first.factor != 0 and not p.is_quantised for p in products):
             change = down @ up / first.factor
-            stored = self._numbers.get(name, first.weight.node.attrs["storage"].array())
-            self._numbers[name] = stored.astype(up.dtype) + (
-                change.T if first.is_transposed else change
-            )
+            for name, weight in weights.items():
+                stored = self._numbers.get(name, storage_of(weight).array()).astype(up.dtype)
+                own = change.T if first.is_transposed else change
+                self._numbers[name] = stored + own.reshape(stored.shape)
             return
         self.adds_nodes = True
         names = []
-        for end, matrix in (("down", down), ("up", up)):
+        for end, array in zip(("down", "up"), _as_weights(first, down, up), strict=True):
             stem = f"{module}.lora_{end}"
             earlier = next((name for name in self._earlier if name.startswith(stem)), None)
-            tensor = self._earlier.pop(earlier) if earlier else self._proto.initializer.add()
             names.append(earlier or self._names.claim(stem))
-            tensor.CopyFrom(numpy_helper.from_array(matrix.astype(first.y.dtype), names[-1]))
-        if earlier:
-            return
-        self._beside |= {_label_of(p): (names[0], names[1], p.transposes_x) for p in products}
+            tensor = numpy_helper.from_array(array.astype(first.dtype), names[-1])
+            if earlier:
+                self._earlier.pop(earlier).CopyFrom(tensor)
+            else:
+                add_initializer(self._model, names[-1], tensor)
+        for product in () if earlier else products:
+            nodes = AdapterNodes(module, product, names[0], names[1], self._names)
+            self._beside[_label_of(product.y.node.origin)] = product, nodes
 
     def _insert_nodes(self) -> None:
-        missing = set(self._beside)
-        for graph in list(_graphs(self._proto)):
+        graphs, missing = list(all_graphs(self._model.graph)), set(self._beside)
+        makers = {name: node for graph in graphs for node in graph.node for name in node.output}
+        for graph in graphs:
+            by_label = {_label(node): node for node in graph.node}
             for position in reversed(range(len(graph.node))):
-                label = _label(node := graph.node[position])
-                if label in self._beside:
-                    missing.discard(label)
-                    for new in reversed(self._nodes_after(node, *self._beside[label])):
-                        graph.node.insert(position + 1, new)
+                if (label := _label(node := graph.node[position])) not in self._beside:
+                    continue
+                missing.discard(label)
+                product, nodes = self._beside[label]
+                if product.is_inside:
+                    added = nodes.before_attention(node)
+                else:
+                    is_one = product.origin is product.y.node.origin
+                    kernel = node if is_one else by_label[_label_of(product.origin)]
+                    added = nodes.after(kernel, node, makers)
+                for new in reversed(added):
+                    graph.node.insert(position + (not product.is_inside), new)
         if missing:
             raise ModelError(
                 f"the node {min(missing)[1]!r} lies in a local function, where no adapter can be "
                 "put. Inline the model's functions with onnx.inliner, and give that file."
             )
-
-    def _nodes_after(
-        self, node: NodeProto, down: str, up: str, transposes: bool
-    ) -> list[NodeProto]:
-        nodes = []
-
-        def add(op_type: str, *inputs: str) -> str:
-            name = self._names.claim(f"{down.removesuffix('_down')}/{op_type}")
-            nodes.append(helper.make_node(op_type, inputs, [name], name))
-            return name
-
-        x, result = node.input[0], node.output[0]
-        node.output[0] = self._names.claim(f"{result}/base")
-        inner = add("MatMul", add("Transpose", x) if transposes else x, down)
-        add("Add", node.output[0], add("MatMul", inner, up))
-        nodes[-1].output[0] = result
-        return nodes
 
 
 def write_peft_folder(folder: PathLike, weights: Mapping[str, Array], parts: Parts) -> None:

@@ -41,18 +41,41 @@ def called_models(graph: Graph, weights: Mapping[str, Tensor]) -> list[Graph]:
     return [owner for owner in owners if owner is not None and owner is not graph]
 
 
+def _operators(graph: Graph) -> list[str]:
+    """Of the graph's values, as the file lists them, whatever loading has moved or added."""
+    lifted, added = (graph._file.lifted, graph._file.notes.added) if graph._file else ({}, {})
+    operators = [graph[n].node.origin.op for n in graph if n not in lifted and n not in added]
+    start = next(
+        (i for i, op in enumerate(operators) if op not in ("Input", "Weight")), len(operators)
+    )
+    for position in sorted(p for _, p in lifted.values() if p is not None):
+        operators.insert(start + position, "Constant")
+    return operators
+
+
+def _is_lifted(weight: Tensor) -> bool:
+    return bool(weight.graph and weight.graph._file and weight.name in weight.graph._file.lifted)
+
+
 def fingerprint(
     graph: Graph,
     weights: Mapping[str, Tensor],
     changing: Container[str],
     alphas: Mapping[str, float],
+    adapted: Container[Tensor] = (),
 ) -> str:
-    """Of the operators, the shapes of the weights and the numbers of the frozen ones."""
+    """Of the operators, the shapes of the weights and the numbers of the frozen ones.
+
+    Stored states hold it, so it must not change. That is why the weights in Constant nodes and
+    bodies count only if one of them is trained or adapted.
+    """
     graphs = graph, *called_models(graph, weights)
-    operators = " ".join(each[name].node.origin.op for each in graphs for name in each)
+    operators = " ".join(op for each in graphs for op in _operators(each))
+    if not any(_is_lifted(w) and (name in changing or w in adapted) for name, w in weights.items()):
+        weights = {name: weight for name, weight in weights.items() if not _is_lifted(weight)}
     return _digest(operators + (json.dumps(alphas) if alphas else ""), _storages(weights), changing)
 
 
 def weights_digest(graph: Graph) -> str:
-    """Of all the numbers, which alone tell two models of one architecture apart."""
-    return _digest("", _storages(graph.weights), ())
+    """Of all the initializers, which alone tell two models of one architecture apart."""
+    return _digest("", _storages({n: w for n, w in graph.weights.items() if not _is_lifted(w)}), ())

@@ -13,8 +13,8 @@ import numpy as np
 
 from ...builder.files.storage import ArrayStorage, Storage
 from ...builder.graph import Graph
+from ...gradgen.analysis.parameters import Arrays, storage_of
 from .identity import numbers_digest
-from .names import all_nodes
 from .record import Known, Record, described
 
 # For each weight that `write_model` has put in a file: the digests of those numbers and of its
@@ -70,11 +70,11 @@ class Target:
 
     def __init__(self, graph: Graph, written: Written) -> None:
         self.graph, self._written = graph, written
-        self.weights = described(graph.weights, all_nodes(graph.outputs.values()))
+        self.arrays = Arrays(graph.weights, graph.outputs.values())
+        self.weights = described(self.arrays)
 
     def _storage(self, name: str) -> Storage:
-        storage: Storage = self.graph.weights[name].node.attrs["storage"]
-        return storage
+        return storage_of(self.arrays.by_name[name])
 
     def has_more_of(self, whole: Record, part: Record) -> bool:
         """Whether the file holds weights of the whole graph that are not of this called model."""
@@ -102,6 +102,11 @@ class Target:
                 raise MismatchError(f"its {source.name!r} holds other numbers")
             if _changes(source):
                 found[source.name] = Found(source, False, is_fresh)
+            for name, is_transposed in source.copies:
+                shape = source.shape[::-1] if is_transposed else source.shape
+                if name not in self.weights or self.weights[name].shape != shape:
+                    raise MismatchError(f"it has no weight {name!r} of {list(shape)}")
+                found[name] = Found(source, is_transposed, is_fresh)
         return found
 
     def _as_at_first(self, record: Record) -> tuple[list[Known], set[str]]:

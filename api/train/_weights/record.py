@@ -1,17 +1,12 @@
 """What a step notes of each model's weights, so that it can find them in a file again."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
-from ...builder import match
-from ...builder import primitives as P
 from ...builder.dtypes import is_float
 from ...builder.files.storage import Storage
-from ...builder.ir.node import Node, Origin
-from ...builder.ir.tensor import Tensor
+from ...gradgen.analysis.parameters import Arrays, module_path, parameter_name, storage_of
 from .identity import numbers_digest
-from .names import module_path, parameter_name
 
 # An adapted weight is frozen, but `write_model` may merge an adapter into it.
 Role: TypeAlias = Literal["trained", "adapted", "frozen", "unused"]
@@ -33,6 +28,8 @@ class Known(NamedTuple):
     uses: int = 0
     # Scalars, shapes and indices are not. Exports of one model differ in those.
     is_substantial: bool = True
+    # If it is trained: the arrays that are tied to it, each with whether it is the transpose.
+    copies: Sequence[tuple[str, bool]] = ()
 
 
 class Adapted(NamedTuple):
@@ -61,20 +58,13 @@ def known(name: str, storage: Storage, role: Role = "frozen") -> Known:
     return Known(name, name, role, storage.shape, digest, is_substantial=is_substantial)
 
 
-def described(weights: Mapping[str, Tensor], nodes: Iterable[Node]) -> dict[str, Known]:
-    """Each weight with its place among `nodes`, under the name that it has in `weights`."""
-    users: dict[Tensor, dict[Origin, None]] = defaultdict(dict)
-    for node in nodes:
-        # Exporters give a weight that they have merged its other names through Identity nodes.
-        if node.op is not P.Identity and not P.bodies_of(node):
-            for operand in node.inputs:
-                if operand.node.op in (P.Weight, P.Identity):
-                    users[match.source(operand)][node.origin] = None
+def described(arrays: Arrays) -> dict[str, Known]:
+    """Each array with its place among the nodes, under the name that it has in `arrays`."""
     found = {}
-    for key, weight in weights.items():
-        own, origins = str(weight.name), [origin for origin in users[weight] if origin.name]
-        labels = [parameter_name(weight), *(f"{own} at {origin.name}" for origin in origins)]
-        found[key] = known(own, weight.node.attrs["storage"])._replace(
+    for key, array in arrays.by_name.items():
+        own, origins = str(array.name), [origin for origin in arrays.users(array) if origin.name]
+        labels = [parameter_name(array), *(f"{own} at {origin.name}" for origin in origins)]
+        found[key] = known(own, storage_of(array))._replace(
             key=key,
             modules=sorted(set(filter(None, map(module_path, origins)))),
             labels=list(filter(None, labels)) or [own],

@@ -1,0 +1,24 @@
+"""What a model's stored arrays are: parameters, statistics, settings, or unknown."""
+
+from .arrays import Arrays, all_nodes, form_of, module_path, parameter_name, storage_of
+from .catalogue import NOT_FLOAT, Parameter, parameters_of
+from .layers import ADAPTER_SCOPE, Grid, Layer, Product, linear_layers
+from .quantisation import Quantisation
+
+__all__ = [
+    "ADAPTER_SCOPE",
+    "NOT_FLOAT",
+    "Arrays",
+    "Grid",
+    "Layer",
+    "Parameter",
+    "Product",
+    "Quantisation",
+    "all_nodes",
+    "form_of",
+    "linear_layers",
+    "module_path",
+    "parameter_name",
+    "parameters_of",
+    "storage_of",
+]
