@@ -28,7 +28,9 @@ FOLDED_NORM = "a convolution into which the exporter has folded a BatchNorm or a
 _SETTING, _TABLE = "a setting of an operator", "a fixed table"
 _STATISTIC_NAME = re.compile(r"(running|moving)_(mean|var|variance)\b")
 _TABLE_NAME = re.compile(r"inv_freq|(cos|sin)_cache|_w3j_")
-_CONSTANT_NAME = re.compile(r"^scalar_tensor|(^|[/_:])const|/[xy](:0)?$", re.IGNORECASE)
+_CONSTANT_NAME = re.compile(
+    r"^scalar_tensor|(^|[/_:])const|(add|sub|mul|div|pow|mum)\w*/[xy](:0)?$", re.IGNORECASE
+)
 _PYTORCH_NAME = re.compile(r"(.*\.)?((\w+_proj_)?(weight|bias)(_[ih]h\w*)?|gamma|beta)")
 
 
