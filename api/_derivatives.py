@@ -132,8 +132,9 @@ def _of_a_function(derivative: _Function, with_value: bool = False) -> _Function
     ) -> _Function:
         if not callable(fn) or not all(type(each) is int for each in flat([argnums])):
             raise DTypeError(
-                f"expected a function and the positions of its arguments, not {fn!r:.60} and "
-                f"{argnums!r:.60}. For Tensors, pass the result and then the argument: grad(y, x)."
+                f"cannot differentiate {fn!r:.60} with respect to {argnums!r:.60}: expected a "
+                "function and the positions of its arguments. For Tensors, pass the result and "
+                "then the argument, as in grad(y, x)."
             )
         positions = argnums if isinstance(argnums, int) else tuple(argnums)
 
@@ -157,7 +158,8 @@ def _at_a_point(derivative: _Function, with_value: bool = False) -> _Function:
     def apply(fn: _Function, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
         if not isinstance(primals, list | tuple):
             raise DTypeError(
-                f"primals must be a tuple of arguments, not {primals!r:.60}. Use (x,)."
+                f"primals must be a tuple of arguments, not {primals!r:.60}. Write a single one as "
+                "(x,)."
             )
         returned, x = _traced(fn, tuple(range(len(primals))), primals, {})
         y = map_leaves(ops.as_weak, returned)

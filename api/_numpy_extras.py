@@ -329,7 +329,10 @@ def _norm(x: Operand, ord: Any = None, axis: Axes = None, keepdims: bool = False
     if ord is None or len(axes) == 1:
         return linalg.vector_norm(x, axis=axes, keepdims=keepdims, ord=2 if ord is None else ord)
     if len(axes) != 2:
-        raise DTypeError(f"the norm of order {ord!r} needs one axis or two, not {len(axes)}.")
+        raise DTypeError(
+            f"the norm of order {ord!r} needs one axis or two, not {len(axes)}. Choose them with "
+            "axis=."
+        )
     y = linalg.matrix_norm(ops.moveaxis(x, axes, (-2, -1)), ord=ord)
     return ops.expand_dims(y, axes) if keepdims else y
 

@@ -64,7 +64,10 @@ def _checked(y: Tensor, x: Tensor | Sequence[Tensor], cotangent: Operand | None)
     """The values to attribute to, after a warning if the answer can only be 0."""
     xs = float_tensors(x, "x")
     if not isinstance(y, Tensor):
-        raise Error(f"an attribution explains one Tensor, not {y!r:.60}. Use g[name].")
+        raise Error(
+            f"an attribution explains one Tensor, not {y!r:.60}. To get an output of a loaded "
+            "model, use g[name]."
+        )
     if not xs or len(set(xs)) < len(xs):
         raise Error("x must list at least one Tensor, and each only once.")
     check_replaceable(xs, ancestors(float_tensors(y, "y")), "be explained")

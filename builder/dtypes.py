@@ -83,4 +83,7 @@ def from_onnx_type(code: int) -> DType:
     try:
         return np.dtype(helper.tensor_dtype_to_np_dtype(code))
     except KeyError:
-        raise DTypeError(f"{code} is not the number of an ONNX element type.") from None
+        raise DTypeError(
+            f"{code} is not the number of an ONNX element type. Use a constant of "
+            "onnx.TensorProto, such as FLOAT, or export the model again."
+        ) from None

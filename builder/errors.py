@@ -8,7 +8,7 @@ from types import FrameType
 
 
 class Error(Exception):
-    """Base of every error that a user can cause."""
+    """The base class of every error that a wrong request, file or feed can cause."""
 
 
 class ShapeError(Error, ValueError):
@@ -20,7 +20,7 @@ class UnknownRankError(ShapeError):
 
 
 class DTypeError(Error, TypeError):
-    """An operand has the wrong type."""
+    """An argument has the wrong type, or a Tensor has the wrong dtype."""
 
 
 class ModelError(Error):

@@ -106,10 +106,16 @@ class Graph:
             The outputs by name. Each call has its own sizes, and all calls share `weights`.
         """
         if not self._outputs:
-            raise Error("only a loaded Graph has outputs to compute. Use og.substitute on Tensors.")
+            raise Error(
+                "cannot call this Graph, since only a loaded Graph has outputs to compute. To "
+                "compute a Tensor from other values, use og.substitute."
+            )
         names = list(self._inputs)
         if len(tensors) > len(names):
-            raise DTypeError(f"the model takes the inputs {names}, and is given {len(tensors)}.")
+            raise DTypeError(
+                f"the model takes the inputs {names}, and is given {len(tensors)} values. Pass one "
+                "for each."
+            )
         given = dict(zip(names, tensors, strict=False))
         for name, value in by_name.items():
             if name not in self._inputs:
@@ -117,40 +123,69 @@ class Graph:
                     f"the model has no input {name!r}. {suggestion(name, names)}"
                 )
             if name in given:
-                raise DTypeError(f"the input {name!r} is given both by position and by name.")
+                raise DTypeError(
+                    f"the input {name!r} is given both by position and by name. Pass it once."
+                )
             given[name] = value
         outputs = list(self._outputs.values())
         # An input that was added after loading, such as a cotangent, is none of the model's.
         read = {node.outputs[0] for node in ancestors(outputs)}
         if missing := [n for n, t in self._inputs.items() if n not in given and t in read]:
-            raise DTypeError(f"the model also needs the inputs {missing}.")
+            raise DTypeError(
+                f"the model also needs the inputs {missing}. Pass them by position or by name."
+            )
         arguments = {self._inputs[name]: value for name, value in given.items()}
         return dict(zip(self._outputs, call(outputs, arguments), strict=True))
 
     def input(self, name: str, dtype: DTypeLike, shape: Sequence[Dim | str | None]) -> Tensor:
-        """A new input. A size is an int, a name for a dynamic size, or None for an unnamed one."""
+        """Add an input.
+
+        Args:
+            name: Its name in the exported model, and in feeds.
+            dtype: A NumPy dtype or its name, such as "float32".
+            shape: For each axis an int, a name for a dynamic size, None for an unnamed dynamic
+                size, or a size of another Tensor. Sizes with the same name must be equal at run
+                time.
+
+        Returns:
+            The input as a Tensor.
+        """
         if not isinstance(shape, Sequence) or isinstance(shape, str):
-            raise ShapeError(f"the shape of {name!r} must be a list of sizes, not {shape!r}.")
+            raise ShapeError(
+                f"the shape of {name!r} must be a list of sizes, not {shape!r}. Write it as in "
+                "['n', 3], or as [] for a scalar."
+            )
         return self._add_input(name, as_dtype(dtype), shape)
 
     def input_like(self, name: str, t: Tensor) -> Tensor:
-        """A new input with the dtype and shape of `t`."""
+        """Add an input called `name` with the dtype and shape of `t`, and return it."""
         if not isinstance(t, Tensor):
-            raise DTypeError(f"input_like needs a Tensor, not {type(t).__name__}.")
+            raise DTypeError(
+                f"input_like needs a Tensor, not {type(t).__name__}. To give a dtype and a shape "
+                "yourself, use Graph.input."
+            )
         if t.graph is not self and not is_borrowable(t):
             raise Error(f"{t!r} belongs to another graph. Call input_like on its own Graph.")
         return self._add_input(name, t.dtype, t.dims)
 
     def weight(self, name: str, array: ArrayLike) -> Tensor:
-        """A new named initializer, which holds a copy of `array`."""
+        """Add a weight, which files store as the initializer `name`, and return it.
+
+        It holds a copy of `array`, and has its dtype.
+        """
         if not self._weights:
             reclaim()
         try:
             copy = np.array(array, order="C")
         except ValueError as error:
-            raise ShapeError(f"weight {name!r} is not a rectangular array: {error}") from None
+            raise ShapeError(
+                f"cannot make the weight {name!r}, since its value is not a rectangular array "
+                f"({error}). Give all its rows one length."
+            ) from None
         if copy.dtype.kind in "OSUM":
-            raise DTypeError(f"weight {name!r} must hold numbers, not {copy.dtype}.")
+            raise DTypeError(
+                f"weight {name!r} must hold numbers, not {copy.dtype}. Convert it with astype."
+            )
         as_dtype(copy.dtype)
         count_weights(copy.nbytes)
         return self._add_weight(name, ArrayStorage(copy))
@@ -182,7 +217,10 @@ class Graph:
             return None
         if isinstance(size, Size):
             if any(leaf.tensor.graph not in (self, None) for leaf in leaves_of([size])):
-                raise Error(f"the size {size} of {name!r} belongs to another graph.")
+                raise Error(
+                    f"the size {size} of {name!r} belongs to another graph. Take the size from a "
+                    "Tensor of this Graph, or give it a name."
+                )
             return size
         if isinstance(size, int | np.integer) and not isinstance(size, bool) and size >= 0:
             return int(size)

@@ -23,9 +23,10 @@ def check_not_bypassed(tensors: Iterable[Tensor], nodes: Iterable[Node], verb: s
     for tensor in tensors if skipped else ():
         if tensor in skipped:
             raise Error(
-                f"{tensor!r} cannot {verb}: it is a step of a function that ends in "
-                f"{skipped[tensor].op}, and an earlier derivative took that function as a whole. "
-                "List it in `x` of that derivative too, which then goes step by step."
+                f"{tensor!r} cannot {verb}: it is a step of a larger function, which ends in "
+                f"{skipped[tensor].op}. An earlier derivative recognised that function and used "
+                "its own formula, which skips this value. Include the value in that earlier call, "
+                "as in og.grad(y, [x, value]), and go on from its result."
             )
 
 
@@ -193,7 +194,7 @@ def call(outputs: Sequence[Tensor], arguments: Mapping[Tensor, Any]) -> list[Ten
 
 @ops.distinct
 def substitute(y: _Tree, replacements: Mapping[Tensor, Any]) -> _Tree:
-    """Compute `y` with other values in place of some of those that it reads.
+    """Compute `y` again, with other values in place of some of those that it uses.
 
     Args:
         y: A Tensor, or a list or dict of them.
@@ -216,7 +217,10 @@ def substitute(y: _Tree, replacements: Mapping[Tensor, Any]) -> _Tree:
     outputs, checked = leaves(y, "y"), {}
     for old, new in replacements.items():
         if not isinstance(old, Tensor):
-            raise DTypeError(f"only a Tensor can be replaced, not {old!r:.60}. Use g[name].")
+            raise DTypeError(
+                f"only a Tensor can be replaced, not {old!r:.60}. To get a value of a loaded model "
+                "by its name, use g[name]."
+            )
         checked[old] = _in_dtype_of(old, new)
         if isinstance(new, int | float) and old.dims != ():
             checked[old] = P.Expand(checked[old], shape_of(old))
@@ -227,5 +231,8 @@ def substitute(y: _Tree, replacements: Mapping[Tensor, Any]) -> _Tree:
 def _in_dtype_of(old: Tensor, value: Any) -> Tensor:
     new = ops.as_tensor(value, old.dtype)
     if new.dtype != old.dtype:
-        raise DTypeError(f"the value for {old!r} is {new.dtype}. Convert it with astype.")
+        raise DTypeError(
+            f"the value for {old!r} is {new.dtype}, and must have the same dtype. Convert it with "
+            "astype."
+        )
     return new

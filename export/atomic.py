@@ -24,7 +24,7 @@ _CHUNK = 2**23
 def writable_path(path: str | os.PathLike[str]) -> Path:
     """`path`, if it can name a file to be written. Call it before long work, to fail early."""
     if not isinstance(path, str | os.PathLike):
-        raise ModelError(f"expected the path of a file to write, not {path!r:.60}.")
+        raise ModelError(f"cannot write to {path!r:.60}: expected the path of a file to write.")
     target, shown = Path(path), os.fspath(path)
     if "\0" in shown or not target.name or shown.endswith(("/", os.sep)):
         raise ModelError(f"cannot write {shown!r}: it is not the name of a file. Give one.")
@@ -114,7 +114,10 @@ class Transaction:
     def _model_draft(self, target: Path, data: Path) -> Path:
         assert self._write_model is not None
         if data.name != data.name.encode(errors="replace").decode():
-            raise ModelError(f"a model can name its data only in UTF-8. Rename {target.name!r}.")
+            raise ModelError(
+                f"cannot write {target.name!r}, since a model can name its data only in UTF-8. "
+                "Choose another name."
+            )
         draft = self._draft(target, holds_weights=False)
         self._write_model(draft, data.name)
         return _finished(draft, target)

@@ -52,15 +52,20 @@ def _checked_outputs(outputs: Mapping[str, Tensor]) -> Graph | None:
 
 def _checked_inputs(inputs: Sequence[Tensor | str], graph: Graph | None) -> list[Tensor]:
     if isinstance(inputs, Tensor | str):
-        raise DTypeError("inputs must be a list of Tensors.")
+        raise DTypeError(
+            "inputs must be a list of Tensors. Put a single one in brackets, as in inputs=[x]."
+        )
     tensors: list[Any] = [graph[t] if isinstance(t, str) and graph else t for t in flat(inputs)]
     for tensor in tensors:
         if not isinstance(tensor, Tensor):
             raise DTypeError(f"inputs must be a list of Tensors, and {tensor!r:.60} is none.")
         if graph is not None and tensor.graph is not graph and not is_borrowable(tensor):
-            raise Error(f"the input {tensor!r} belongs to another graph than the outputs.")
+            raise Error(
+                f"the input {tensor!r} belongs to another graph than the outputs. Take all of them "
+                "from one Graph."
+            )
     if len(set(tensors)) < len(tensors):
-        raise Error("inputs lists one Tensor twice.")
+        raise Error("inputs lists one Tensor twice. List each only once.")
     return tensors
 
 
@@ -209,7 +214,7 @@ def to_onnx(
     target: TargetName = "portable",
     group: bool = False,
 ) -> ModelProto:
-    """The model that computes `outputs`.
+    """Export the ONNX model that computes `outputs`. To write it to a file, use `save`.
 
     Args:
         outputs: Names to Tensors.
@@ -229,7 +234,10 @@ def to_onnx(
     """
     model, initializers = assemble(outputs, inputs, target)
     if stored_bytes(initializers) > _PROTOBUF_LIMIT:
-        raise ModelError("the weights pass 2 GB, which a ModelProto cannot hold. Use og.save.")
+        raise ModelError(
+            "the weights pass 2 GB, which a ModelProto cannot hold. Write the model with og.save, "
+            "which uses external data."
+        )
     if group:
         group_derivatives(model)
     for name, storage in initializers.items():

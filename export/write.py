@@ -53,9 +53,9 @@ def save(
 
     Example:
         >>> x = og.Graph().input("x", "float32", ["n"])
-        >>> og.save({"slope": og.grad(x * x, x)}, "slope.onnx")
-        >>> list(og.load("slope.onnx").outputs)
-        ['slope']
+        >>> og.save({"dx": og.grad(x * x, x)}, "gradient.onnx")
+        >>> list(og.load("gradient.onnx").outputs)
+        ['dx']
     """
     writable_path(path)
     write_model(*assemble(outputs, inputs, target), path, group=group, external_data=external_data)
@@ -91,7 +91,8 @@ def add_model(
         skeleton = memoryview(model.SerializeToString())
     except EncodeError:
         raise ModelError(
-            "the graph passes 2 GB without its weights, the most ONNX holds."
+            "the graph passes 2 GB without its weights, which is the most that ONNX holds. Store "
+            "large constants with Graph.weight, or write repeated steps with og.scan."
         ) from None
     size = len(skeleton) + sum(storage.nbytes + _OVERHEAD for storage in initializers.values())
     if external_data is None:
@@ -105,7 +106,10 @@ def add_model(
     size -= sum(initializers[name].nbytes for name in moved)
     require_room(size - _OVERHEAD * len(initializers), path)
     if size > PROTOBUF_LIMIT:
-        raise ModelError("the model passes 2 GB, which one file cannot hold. Allow external data.")
+        raise ModelError(
+            "the model passes 2 GB, which one file cannot hold. Allow external data: leave "
+            "external_data=False out."
+        )
     places: dict[str, int] = {}
 
     def write(file: BinaryIO, location: str = "") -> None:
@@ -128,7 +132,9 @@ def refuse_own_data(target: Path, storages: Iterable[Storage]) -> None:
     if Path(os.path.realpath(target)) in {
         s.file.path for s in storages if isinstance(s, FileStorage)
     }:
-        raise ModelError(f"{str(target)!r} holds the weights of the model. Choose another path.")
+        raise ModelError(
+            f"cannot write {str(target)!r}: it holds the weights of the model. Choose another path."
+        )
 
 
 def _declaration(name: str, storage: Storage) -> TensorProto:

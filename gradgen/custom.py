@@ -26,7 +26,8 @@ def _signature(stated: Any) -> Signature:
         return stated.dtype, stated.dims
     if not isinstance(stated, tuple) or len(stated) != 2 or not isinstance(stated[1], Sequence):
         raise DTypeError(
-            f"shapes must give a Tensor or a pair (dtype, shape) an output, not {stated!r:.60}."
+            "for each output, shapes must give a Tensor or a pair (dtype, shape), not "
+            f"{stated!r:.60}."
         )
     dtype, shape = stated
     return as_dtype(dtype), tuple(None if size is None else ops.as_size(size) for size in shape)
@@ -74,7 +75,10 @@ def jvp_rule(
 
 def _results_and_backward(returned: Any, name: str) -> tuple[Any, list[Tensor], Any]:
     if not isinstance(returned, tuple) or len(returned) != 2 or not callable(returned[1]):
-        raise DTypeError(f"{name} must return a pair: its result and its backward function.")
+        raise DTypeError(
+            f"{name} must return a pair: its result and its backward function. End it as in "
+            "`return y, lambda ct: ct`."
+        )
     y, backward = returned
     results = flat(y)
     if not results or not all(isinstance(t, Tensor) and is_float(t.dtype) for t in results):
@@ -132,12 +136,18 @@ def _traced(backward: Callable[..., Any], cts: Sequence[Tensor]) -> Any:
 
 
 def custom_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Give a function of Tensors a gradient of its own.
+    """Give a function of Tensors a gradient of its own. Use it as a decorator.
 
-    `function(*args)` returns `(y, backward)`, and the decorated function returns `y`, a Tensor,
-    list or dict. `backward` takes a cotangent for each result, and returns a gradient or None for
-    each positional argument that is a Tensor. Tensors that the function closes over keep their
-    ordinary derivative. Forward mode works where `backward` is linear.
+    Tensors that the function closes over keep their ordinary derivative. Forward mode works where
+    the backward function is linear in the cotangents.
+
+    Args:
+        function: It returns a pair `(y, backward)`, where `y` is a Tensor, a list or a dict.
+            `backward` takes a cotangent for each result, and returns a gradient or None for each
+            positional argument that is a Tensor.
+
+    Returns:
+        A function with the same arguments, which returns only `y`.
 
     Example:
         >>> rounded = og.custom_gradient(lambda x: (og.round(x), lambda ct: ct))
@@ -150,7 +160,10 @@ def custom_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if any(isinstance(a, list | tuple) and any(isinstance(t, Tensor) for t in a) for a in args):
-            raise DTypeError(f"pass the Tensors to {name} one by one, not in a list.")
+            raise DTypeError(
+                f"{name} has a custom gradient, which cannot follow Tensors inside a list. Pass "
+                "them one by one, not in a list."
+            )
         start = next_serial()
         own = [
             P.Identity(each) if isinstance(each, Tensor) else each

@@ -98,7 +98,10 @@ def _seed(given: Operand | None, like: Tensor, role: str) -> Tensor:
     dtype = tangent_dtype(like.dtype)
     seed = ops.as_tensor(1 if given is None else given, dtype)
     if seed.dtype not in (like.dtype, dtype):
-        raise DTypeError(f"the {role} of {like!r} is {seed.dtype}. Convert it with astype.")
+        raise DTypeError(
+            f"the {role} of {like!r} is {seed.dtype}, and must have the same dtype. Convert it "
+            "with astype."
+        )
     if seed.graph is not like.graph and not any(map(is_borrowable, (seed, like))):
         raise Error(f"the {role} of {like!r} belongs to another graph. Make it with g.input_like.")
     seed = ops.astype(seed, dtype)
@@ -110,7 +113,10 @@ def _seed(given: Operand | None, like: Tensor, role: str) -> Tensor:
         try:
             expanded = ops.broadcast_to(seed, like.shape)
         except ShapeError:
-            raise ShapeError(f"the {role} {seed!r} does not fit the shape of {like!r}.") from None
+            raise ShapeError(
+                f"the {role} {seed!r} does not fit the shape of {like!r}. Give it that shape, for "
+                "example with g.input_like."
+            ) from None
         pairs = zip(seed.shape[::-1], like.shape[::-1], strict=False)
         if all(a in (1, b) or sizes.differ(b, 1) for a, b in pairs):
             return expanded
@@ -144,17 +150,24 @@ def grad(
     y: Many, x: Sequence[Tensor], cotangent: Any = None, *, recompute: bool = False
 ) -> list[Tensor]: ...
 def grad(y: Many, x: Many, cotangent: Any = None, *, recompute: bool = False) -> Any:
-    """The gradient of `sum(cotangent * y)` with respect to x.
+    """Compute the gradient of `y` with respect to `x`, in reverse mode.
+
+    If `y` has several elements, the result is the gradient of their sum. Use `jacobian` to keep
+    them apart. The result is a symbolic Tensor, which you can run, save or differentiate again.
 
     Args:
-        y: A float Tensor, or a list of them.
-        x: Any float value of the graph, or a list of them.
-        cotangent: Mirrors `y`, and defaults to ones.
-        recompute: Saves memory for one more forward pass: the file keeps a few checkpoints, and
-            computes the values between them again as the backward pass needs them.
+        y: The float Tensor to differentiate, or several in any lists, tuples and dicts.
+        x: An input, a weight or an intermediate value, or several likewise.
+        cotangent: A factor for each element of `y`, which makes the result the vector-Jacobian
+            product. It has the structure and shapes of `y`. The default is all ones.
+        recompute: If true, the exported model saves memory by running the forward pass twice. It
+            keeps a few checkpoints, and computes the values between them when they are needed.
 
     Returns:
-        Tensors that mirror `x`, and can be differentiated again.
+        A Tensor with the shape and dtype of `x`, or several in the structure of `x`.
+
+    Raises:
+        NotDifferentiableError: An operator between `x` and `y` has no derivative.
 
     Example:
         >>> x = og.Graph().input("x", "float32", ["n"])
@@ -177,15 +190,15 @@ def jvp(y: Tensor, x: Many, tangent: Any) -> Tensor: ...
 @overload
 def jvp(y: Sequence[Tensor], x: Many, tangent: Any) -> list[Tensor]: ...
 def jvp(y: Many, x: Many, tangent: Any) -> Any:
-    """The change in y when x moves along `tangent`.
+    """Compute how `y` changes when `x` moves along `tangent`, in forward mode.
 
     Args:
-        y: A float Tensor, or a list of them.
-        x: Any float value of the graph, or a list of them.
-        tangent: Mirrors `x`.
+        y: The float Tensor to differentiate, or several in any lists, tuples and dicts.
+        x: An input, a weight or an intermediate value, or several likewise.
+        tangent: The direction, with the structure and shapes of `x`.
 
     Returns:
-        Tensors that mirror `y`.
+        The Jacobian-vector product, with the structure, shapes and dtypes of `y`.
 
     Example:
         >>> x = og.Graph().input("x", "float32", [2])
@@ -206,15 +219,15 @@ def hvp(y: Many, x: Tensor, vector: Any) -> Tensor: ...
 @overload
 def hvp(y: Many, x: Sequence[Tensor], vector: Any) -> list[Tensor]: ...
 def hvp(y: Many, x: Many, vector: Any) -> Any:
-    """The Hessian of `sum(y)` in x, times `vector`.
+    """Multiply the Hessian of `sum(y)` with respect to `x` by a vector, without forming it.
 
     Args:
-        y: A float Tensor, or a list of them.
-        x: Any float value of the graph, or a list of them.
-        vector: Mirrors `x`.
+        y: The float Tensor to differentiate, or several in any lists, tuples and dicts.
+        x: An input, a weight or an intermediate value, or several likewise.
+        vector: What to multiply by, with the structure and shapes of `x`.
 
     Returns:
-        Tensors that mirror `x`.
+        The product, with the structure, shapes and dtypes of `x`.
 
     Example:
         >>> x = og.Graph().input("x", "float32", [2])

@@ -56,7 +56,10 @@ def _gradient(
             f"each of {list(xs)}. The file is damaged: export it again."
         )
     if _depth.get() >= MAX_ORDER:
-        raise ModelError(f"the Gradient of {y!r} depends on itself, or on too many others.")
+        raise ModelError(
+            f"the Gradient of {y!r} depends on itself, or on too many others. Remove those nodes "
+            "from the model, and take the derivative with og.grad."
+        )
     given = dict(zip(names, inputs, strict=True))
     token = _depth.set(_depth.get() + 1)
     try:

@@ -102,7 +102,9 @@ def _places(coordinates: Sequence[int], size: Dim) -> Tensor:
     if isinstance(size, int):
         if low < -size or high >= size:
             raise ShapeError(
-                f"x has {size} coordinates, counted from 0, so not all of {coordinates}."
+                f"coordinates={coordinates} is out of range: x has {size} elements, so "
+                f"{low if low < -size else high} is not a valid coordinate. Use values from "
+                f"{-size} to {size - 1}."
             )
         chosen = chosen % size
     elif low < 0 <= high:
@@ -111,7 +113,9 @@ def _places(coordinates: Sequence[int], size: Dim) -> Tensor:
             "all of them from the front, or all from the end."
         )
     if len(set(chosen)) < len(chosen):
-        raise ShapeError(f"the coordinates {coordinates} name one of them twice.")
+        raise ShapeError(
+            f"the coordinates {coordinates} name one of them twice. List each only once."
+        )
     # Looking them up fails at run time where a dynamic size is too small.
     return ops.take(ops.iota(size), chosen.astype(np.int64), 0)
 
@@ -149,7 +153,7 @@ def _laplacian(y: Tensor, x: Tensor, batched: Batched, coordinates: Sequence[int
 def laplacian(
     y: Many, x: Many, batched: Batched = False, *, coordinates: Sequence[int] | None = None
 ) -> Any:
-    """The trace of the Hessian of y in x. The Hessian is never formed.
+    """Compute the trace of the Hessian of `y` with respect to `x`. The Hessian is never formed.
 
     Args:
         y: A float Tensor. A list gives a result for each entry.

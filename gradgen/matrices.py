@@ -170,7 +170,7 @@ def jacobian(
     mode: Mode = "auto",
     chunk_size: int | None = None,
 ) -> Any:
-    """All first derivatives of y in x.
+    """Compute the derivative of each element of `y` with respect to each element of `x`.
 
     Args:
         y: A float Tensor. A list gives a result for each entry.
@@ -204,7 +204,7 @@ def hessian(
     mode: Mode = "auto",
     chunk_size: int | None = None,
 ) -> Any:
-    """All second derivatives of y in x.
+    """Compute all second derivatives of each element of `y` with respect to `x`.
 
     Args:
         y: A float Tensor. A list gives a result for each entry.

@@ -60,7 +60,10 @@ def custom_root(f: Callable[[Any], Any], start: Any, solve: Callable[[Any, Any],
     """
     solution = solve(f, start)
     if not flat(solution):
-        raise DTypeError("solve of custom_root must return the solution, but it returns nothing.")
+        raise DTypeError(
+            "solve of custom_root must return the solution, but it returns nothing. End it with "
+            "`return x`."
+        )
     unknown = P.Root(_joined(solution))
     residual = _joined(f(_parted(unknown, solution)))
     if residual.dtype != unknown.dtype:

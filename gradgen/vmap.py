@@ -77,7 +77,10 @@ def vmap(fn: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callabl
         firsts = map_with_prefix(_mapped_first, axes, given, "in_axes")
         found = leaves(firsts, "an argument")
         if not found:
-            raise ShapeError("vmap needs at least one argument with an axis in in_axes.")
+            raise ShapeError(
+                "vmap needs at least one argument with an axis in in_axes. Give one of them an "
+                "axis such as 0 in place of None."
+            )
         count: Dim = found[0].shape[0]
         for many in found:
             count = sizes.agree(count, many.shape[0], "the mapped axes of vmap")
@@ -108,7 +111,10 @@ def vmap(fn: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callabl
             if axis is not None:
                 return P.Identity(ops.moveaxis(many, 0, ops.as_axis(axis, many.ndim)))
             if y in active_nodes([y], batches, follow=value_inputs)[1]:
-                raise ShapeError(f"out_axes is None for {y!r}, which differs from item to item.")
+                raise ShapeError(
+                    f"out_axes is None for {y!r}, which differs from item to item. Give it an axis "
+                    "such as 0."
+                )
             return P.Identity(y)
 
         return map_with_prefix(placed, out_axes, returned, "out_axes")

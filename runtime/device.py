@@ -48,11 +48,11 @@ class DeviceArray:
 
     @property
     def device(self) -> str:
-        """One of "cpu", "cuda" and "webgpu"."""
+        """Where the array is: "cpu", "cuda" or "webgpu"."""
         return self._place.provider
 
     def numpy(self) -> Array:
-        """A copy on the host."""
+        """Copy the elements into a NumPy array."""
         if is_numpy_native(self.dtype):
             return np.array(self._value.numpy(), copy=True if self.device == "cpu" else None)
         if _is_packed(self.dtype):

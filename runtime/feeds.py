@@ -37,7 +37,10 @@ def _as_array(value: Any, slot: Slot) -> Array:
         if isinstance(error, TypeError) and hasattr(value, "__dlpack_device__"):
             # PyTorch gives NumPy no bfloat16.
             return from_dlpack(value, slot.name).numpy()
-        raise FeedError(f"the feed {slot.name!r} is not a rectangular array: {error}") from None
+        raise FeedError(
+            f"the feed {slot.name!r} is not a rectangular array ({error}). Give all its rows one "
+            "length."
+        ) from None
     if isinstance(value, list) and array.size == 0 and slot.shape:
         # An empty list cannot spell out the sizes of the axes after the empty one.
         rest = [size if isinstance(size, int) else 0 for size in slot.shape[array.ndim :]]
@@ -61,7 +64,10 @@ def converted(value: Any, slot: Slot) -> Any:
     if is_number == (dtype.kind == "O") and array.size:
         held = "text" if array.dtype.kind in "SU" else array.dtype
         given = f"holds {held}" if array.dtype.kind != "O" else f"is {value!r:.60}"
-        raise FeedError(f"the feed {slot.name!r} {given}, and the model takes {slot.describe()}.")
+        raise FeedError(
+            f"the feed {slot.name!r} {given}, and the model takes {slot.describe()}. Pass an array "
+            "of that dtype and shape."
+        )
     with np.errstate(all="ignore"):
         result = array.astype(dtype)
         if dtype.kind in "iu" or dtype == BOOL:
@@ -172,5 +178,6 @@ def _check_shape(shape: tuple[int, ...], slot: Slot) -> None:
         if isinstance(declared, int) and declared >= 0 and size != declared:
             raise FeedError(
                 f"the feed {slot.name!r} has shape {list(shape)}, and the model takes "
-                f"{slot.describe()}: axis {axis} must have size {declared}."
+                f"{slot.describe()}: axis {axis} must have size {declared}. Resize or reshape the "
+                "feed."
             )

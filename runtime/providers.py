@@ -186,13 +186,17 @@ def choose_provider(requested: str, device_id: int = 0) -> Provider:
         return "cpu"
     if requested == "webgpu":
         if problem := webgpu_problem(device_id):
-            raise ProviderError(f"cannot run on WebGPU: {problem} Or choose the provider 'cpu'.")
+            raise ProviderError(
+                f"cannot run on WebGPU: {problem} To run without it, choose the provider 'cpu'."
+            )
         return "webgpu"
     problem = cuda_problem(device_id)
     if problem is None:
         return "cuda"
     if requested == "cuda":
-        raise ProviderError(f"cannot run on CUDA: {problem} Or choose the provider 'cpu'.")
+        raise ProviderError(
+            f"cannot run on CUDA: {problem} To run without it, choose the provider 'cpu'."
+        )
     if _GPU_WHEEL in installed_wheels():
         warnings.warn(f"provider 'auto' chose the CPU: {problem}", ProviderWarning, stacklevel=3)
     return "cpu"

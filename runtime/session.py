@@ -141,9 +141,15 @@ class Session:
     def run(
         self, feeds: Mapping[str, Any] | None = None, outputs: Sequence[str] | None = None
     ) -> dict[str, Array]:
-        """The outputs by name, as NumPy arrays: all of them, or those named in `outputs`.
+        """Run the model.
 
-        A feed is a NumPy array, a list, a number, a DeviceArray or any array with DLPack.
+        Args:
+            feeds: A value for each input, by name: a NumPy array, a list, a number, a `DeviceArray`
+                or any array that has DLPack.
+            outputs: The names of the outputs to return. The default is all of them.
+
+        Returns:
+            A NumPy array for each output, by name.
         """
         names = self.output_names if outputs is None else self._chosen(outputs)
         if self._needs_binding or not self._signature.is_like_last(feeds):
@@ -164,13 +170,16 @@ class Session:
     def run_on_device(
         self, feeds: Mapping[str, Any] | None = None, outputs: Sequence[str] | None = None
     ) -> dict[str, DeviceArray]:
-        """Like `run`, but the outputs stay in the provider's memory, ready to be fed again."""
+        """Run the model like `run`, but leave the outputs in the provider's memory.
+
+        They are `DeviceArray`s, which you can feed again without a copy.
+        """
         names = self.output_names if outputs is None else self._chosen(outputs)
         checked = self._signature.checked({} if feeds is None else feeds)
         return self._run_bound(checked, names, self.provider)
 
     def to_device(self, name: str, value: Any) -> DeviceArray:
-        """A feed for the input `name` in the provider's memory, so that it is copied only once."""
+        """Copy `value`, a feed for the input `name`, into the provider's memory for many runs."""
         if name not in self._slots:
             hint = suggestion(str(name), self._slots)
             raise UnknownNameError(f"the model has no input named {name!r}. {hint}")

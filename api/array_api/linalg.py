@@ -17,7 +17,7 @@ matrix_transpose, vecdot = _manipulation.matrix_transpose, _manipulation.vecdot
 def diagonal(x: Operand, /, *, offset: int = 0) -> Tensor:
     x = ops.as_tensor(x)
     if x.ndim < 2:
-        raise ShapeError(f"a diagonal needs a matrix, not {x!r}.")
+        raise ShapeError(f"a diagonal needs a matrix, not {x!r}. Give it the shape [..., m, n].")
     return ops.diagonal(x[..., max(-offset, 0) :, max(offset, 0) :], -2, -1)
 
 

@@ -129,7 +129,10 @@ def native(array: Array) -> Array:
 
 def _only(arrays: Arrays, suffix: str) -> tuple[str, Array]:
     if len(arrays) != 1:
-        raise Error(f"{suffix} files hold one array, and there are {len(arrays)}. Write an .npz.")
+        raise Error(
+            f"cannot write {len(arrays)} results to this file, since {suffix} files hold one "
+            "array. Write an .npz file."
+        )
     return next(iter(arrays.items()))
 
 
@@ -167,7 +170,10 @@ def _write_tensor(file: IO[bytes], arrays: Arrays) -> None:
 def _write_safetensors(file: IO[bytes], arrays: Arrays) -> None:
     for name, array in arrays.items():
         if array.dtype.kind in "OU" or name == "__metadata__":
-            raise Error(f"safetensors cannot hold {name!r}, a text or its own name. Write an .npz.")
+            raise Error(
+                f"cannot write {name!r} as safetensors, which holds no text and keeps the name "
+                "__metadata__ for itself. Write an .npz file."
+            )
     # It writes the memory as it lies, whatever the strides.
     contiguous = {name: np.asarray(native(array), order="C") for name, array in arrays.items()}
     file.write(safetensors.numpy.save(contiguous))

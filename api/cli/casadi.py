@@ -115,7 +115,10 @@ def casadi(
     """Write the files from which CasADi takes exact first and second derivatives, beside MODEL."""
     loaded = read_graph(model, straight_through)
     if not floats(loaded.inputs) or not floats(loaded.outputs):
-        raise Error("CasADi needs a model with a float input and a float output.")
+        raise Error(
+            "CasADi needs a model with a float input and a float output. Choose them with --wrt "
+            "and --of."
+        )
     graph = _with_declared_sizes(loaded)
     results = loaded(*graph.inputs.values())
     # CasADi asks for the derivative of an integer output too, which is zero.

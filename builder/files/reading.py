@@ -64,7 +64,10 @@ def read(source: Source) -> Contents:
         else:
             model, raw = _split_bytes(data, what)
     else:
-        raise ModelError(f"a model is a path, bytes or a ModelProto, not {type(source).__name__}.")
+        raise ModelError(
+            f"cannot load a model from a {type(source).__name__}. Pass a path, bytes or a "
+            "ModelProto."
+        )
     if not model.graph.output:
         raise ModelError(
             f"{what} has no graph with outputs: it is empty, truncated or not an ONNX model. "

@@ -90,7 +90,10 @@ class ProtoStorage(_DeclaredStorage):
         super().__init__(proto)
         # onnx would look for the file in the working directory.
         if proto.data_location == TensorProto.EXTERNAL:
-            raise ModelError(f"tensor {proto.name!r} has external data. Load the model by path.")
+            raise ModelError(
+                f"cannot read the tensor {proto.name!r}, since its external data is in another "
+                "file. Load the model by its path."
+            )
         self._proto = proto
 
     def array(self) -> Array:

@@ -66,7 +66,7 @@ def _opsets(model: ModelProto) -> dict[str, int]:
             "Upgrade onnx, or export the model at a lower opset."
         )
     if not all(isinstance(domain, str) and 0 < each < 2**31 for domain, each in opsets.items()):
-        raise ModelError(f"the model's opsets, {opsets}, are damaged. Export it again.")
+        raise ModelError(f"the model's list of opsets, {opsets}, is damaged. Export it again.")
     return opsets
 
 
@@ -102,7 +102,10 @@ def load(
     """
     wanted = None if dtype is None else as_dtype(dtype)
     if wanted is not None and wanted not in (FLOAT32, FLOAT64):
-        raise DTypeError(f"a model loads in its own dtypes, float32 or float64, not in {wanted}.")
+        raise DTypeError(
+            f"a model loads in its own dtypes, float32 or float64, not in {wanted}. Leave dtype "
+            "out, or pass one of those."
+        )
     with collecting_seldom(), recording_reads(), P.straight_through(straight_through):
         model, weights, folder = read(source)
         _opsets(model)
@@ -141,7 +144,9 @@ def _build(
         if info.name in stored:
             continue
         if not info.type.WhichOneof("value"):
-            raise ModelError(f"the input {info.name!r} has no type. Declare one, or export again.")
+            raise ModelError(
+                f"the input {info.name!r} has no type. Declare one, or export the model again."
+            )
         if info.type.HasField("tensor_type"):
             dtype = from_onnx_type(info.type.tensor_type.elem_type)
             graph._add_input(info.name, dtype, names.dims_of(info.name))

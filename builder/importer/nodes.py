@@ -133,7 +133,7 @@ class Namespace:
     def lookup(self, name: str) -> Tensor:
         if name not in self.values:
             raise ModelError(
-                f"the model reads {name!r}, which no input, weight or earlier node provides. The "
+                f"the model uses {name!r}, which no input, weight or earlier node provides. The "
                 "file is damaged: export it again."
             )
         return self.values[name]

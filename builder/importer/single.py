@@ -42,16 +42,25 @@ def _operands(schema: onnx.defs.OpSchema | None, inputs: tuple[Any, ...]) -> lis
         return [None if each is None else ops.as_tensor(each) for each in inputs]
     if not schema.min_input <= len(inputs) <= schema.max_input:
         names = ", ".join(formal.name for formal in schema.inputs)
-        raise Error(f"{schema.name} takes the inputs {names}, and is given {len(inputs)}.")
+        raise Error(
+            f"{schema.name} takes the inputs {names}, and is given {len(inputs)}. Pass them in "
+            "that order, with None for an optional one that you skip."
+        )
     formals = [schema.inputs[min(i, len(schema.inputs) - 1)] for i in range(len(inputs))]
     dtypes: dict[str, Any] = {}
     for formal, each in zip(formals, inputs, strict=True):
         if isinstance(each, Tensor) and formal.is_homogeneous:
             expected = dtypes.setdefault(formal.type_str, each.dtype)
             if each.dtype not in (BFLOAT16, CONTAINER) and _type_name(each) not in formal.types:
-                raise DTypeError(f"{schema.name} cannot take {each.dtype} as its {formal.name}.")
+                raise DTypeError(
+                    f"{schema.name} cannot take {each.dtype} as its {formal.name}. Convert it with "
+                    "astype."
+                )
             if expected != each.dtype:
-                raise DTypeError(f"{schema.name} cannot combine {expected} and {each.dtype}.")
+                raise DTypeError(
+                    f"{schema.name} cannot combine {expected} and {each.dtype}. Convert one of "
+                    "them with astype."
+                )
     operands = []
     for formal, each in zip(formals, inputs, strict=True):
         only = {"tensor(float)": "float32", "tensor(int64)": "int64"}.get(formal.type_str)

@@ -44,7 +44,10 @@ def with_shapes(
             len(own) != len(shape)
             or any(isinstance(a, int) and a != b for a, b in zip(own, shape, strict=True))
         ):
-            raise ShapeError(f"the input {name!r} is declared as {own}, so it cannot be {shape}.")
+            raise ShapeError(
+                f"the input {name!r} is declared as {own}, so it cannot be {shape}. Change only "
+                "its dynamic sizes."
+            )
         result[name] = list(map(int, shape))
     return result
 

@@ -80,7 +80,17 @@ Terms: TypeAlias = tuple[tuple[Monomial, int], ...]
 
 
 class Size:
-    """A size that is known only at run time. It can stand wherever an int size can."""
+    """A size that is known only at run time. It can stand wherever an int size can.
+
+    It takes `+`, `-`, `*`, `//` and `%`, and mixes with Tensors as a number. `==` means "proven
+    equal", and `<` or `int()` raise an error, since they have no answer yet.
+
+    Example:
+        >>> x = og.Graph().input("x", "float32", ["n", 3])
+        >>> n = x.shape[0]
+        >>> og.flatten(x).shape == (3 * n,)
+        True
+    """
 
     __slots__ = ("_hash", "terms")
 
@@ -376,7 +386,7 @@ def _exact_quotient(a: Dim, b: Dim) -> Dim | None:
 
 def floordiv(a: Dim, b: Dim) -> Dim:
     if b == 0:
-        raise ShapeError(f"the size {a} is divided by zero.")
+        raise ShapeError(f"the size {a} is divided by zero. Use a divisor other than 0.")
     if not isinstance(a, Size) and not isinstance(b, Size):
         return int(a) // int(b)
     exact = _exact_quotient(a, b)
@@ -438,7 +448,9 @@ def broadcast(a: Dim, b: Dim) -> Dim:
     if a == 1:
         return b
     if not isinstance(a, Size) and not isinstance(b, Size):
-        raise ShapeError(f"sizes {a} and {b} do not broadcast.")
+        raise ShapeError(
+            f"sizes {a} and {b} do not broadcast. They must be equal, or one of them must be 1."
+        )
     if not isinstance(a, Size) or not isinstance(b, Size):
         return b if isinstance(a, Size) else a
     operands = {part for size in (a, b) for part in _broadcast_operands(size)}
@@ -461,14 +473,20 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
             result = tuple(map(broadcast, result, (1,) * (rank - len(shape)) + shape))
     except ShapeError:
         listed = " and ".join(str(list(shape)) for shape in shapes)
-        raise ShapeError(f"shapes {listed} do not broadcast together.") from None
+        raise ShapeError(
+            f"shapes {listed} do not broadcast together. Counted from the last axis, their sizes "
+            "must be equal or 1. Add an axis, as in x[:, None], or reshape one of them."
+        ) from None
     return result
 
 
 def agree(a: Dim, b: Dim, what: str) -> Dim:
     """The better known of two sizes that an operator requires to be equal."""
     if differ(a, b):
-        raise ShapeError(f"{what}: sizes {a} and {b} must be equal.")
+        raise ShapeError(
+            f"{what}: sizes {a} and {b} must be equal. Reshape or slice an operand so that they "
+            "are."
+        )
     return b if isinstance(b, int) else a
 
 

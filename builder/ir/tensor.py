@@ -79,9 +79,21 @@ def _like_numpy(name: str) -> Callable[..., Tensor]:
 
 
 class Tensor:
-    """A symbolic array in a Graph, with NumPy's operators, indexing and broadcasting.
+    """A symbolic array, with NumPy's operators, indexing and broadcasting.
 
-    `dtype`, `shape`, `ndim`, `size`, `name` and `graph` are public; other attributes are not.
+    A Tensor says how a value is computed from the inputs and weights of a Graph. It has no numbers
+    until a `Session` runs it, unless it depends on no input. You get one from `Graph.input`, from a
+    loaded model as `g[name]`, or from any function of other Tensors.
+
+    Attributes:
+        dtype: The NumPy dtype of its elements.
+        name: Its name in the model, or None.
+        graph: The Graph that it belongs to, or None for a constant.
+
+    Example:
+        >>> x = og.Graph().input("x", "float32", ["n", 3])
+        >>> (x[:, :2] ** 2).sum(axis=1)
+        Tensor(float32 [n])
     """
 
     # fmt: off
@@ -126,13 +138,14 @@ class Tensor:
 
     @property
     def shape(self) -> Shape:
-        """Ints and symbolic sizes."""
+        """The size of each axis, as an int or, if it is dynamic, as a `Size`."""
         if isinstance(self.dims, UnknownShape):
             raise UnknownRankError(self.dims.reason())
         return self.dims
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
@@ -142,24 +155,26 @@ class Tensor:
 
     @property
     def T(self) -> Tensor:
+        """The Tensor with its axes reversed."""
         return self.transpose()
 
     @property
     def mT(self) -> Tensor:
+        """The Tensor with its last two axes exchanged."""
         return self.swapaxes(-1, -2)
 
     def reshape(self, *shape: Any) -> Tensor:
-        """Takes a shape or, as in NumPy, its sizes one by one."""
+        """Give the elements another shape, passed as a list or size by size."""
         return METHODS["reshape"](self, _gathered(shape))
 
     view = reshape
 
     def transpose(self, *axes: Any) -> Tensor:
-        """Takes a permutation or its axes one by one. The default reverses the axes."""
+        """Permute the axes, passed as a list or one by one. The default reverses them."""
         return METHODS["transpose"](self, _gathered(axes) if axes else None)
 
     def flatten(self) -> Tensor:
-        """All elements as a vector."""
+        """Put all elements into a vector."""
         return METHODS["flatten"](self)
 
     def astype(self, dtype: DTypeLike) -> Tensor:
@@ -223,19 +238,19 @@ class Tensor:
         return METHODS["dot"](self, y)
 
     def copy(self) -> Tensor:
-        """The same value, in a Tensor that can be assigned to without changing this one."""
+        """Make a Tensor with the same value, which you can assign to without changing this."""
         return METHODS["identity"](self)
 
     def item(self) -> Any:
-        """The only element as a Python number, if it depends on no input."""
+        """Compute the only element as a Python number. It must depend on no input."""
         return self.__array__().item()
 
     def tolist(self) -> Any:
-        """The elements as nested lists, if they depend on no input."""
+        """Compute the elements as nested lists. They must depend on no input."""
         return self.__array__().tolist()
 
     def to_device(self, device: str, /, *, stream: None = None) -> Tensor:
-        """This Tensor. The array API asks for the method, but a Session chooses the device."""
+        """Return this Tensor. The array API asks for this, but a Session chooses the device."""
         return self
 
     all, any, argsort, conj = map(_like_numpy, ("all", "any", "argsort", "conj"))
@@ -288,7 +303,10 @@ class Tensor:
 
     def __index__(self) -> int:
         if self.dtype.kind not in "iu":
-            raise DTypeError(f"cannot use {self!r} as an index or a size, as it is no integer.")
+            raise DTypeError(
+                f"cannot use {self!r} as an index or a size, as it is no integer. Convert it with "
+                "astype('int64')."
+            )
         return int(self._number("an int"))
 
     def _number(self, wanted: str) -> Any:

@@ -48,7 +48,10 @@ def map_with_prefix(function: Callable[[Any, Any], Any], prefix: Any, tree: Any,
     """`function(entry, leaf)` for each leaf. An entry of `prefix` holds for all under it."""
     is_split = is_nested(prefix)
     if is_split and (not is_nested(tree) or _keys(prefix) != _keys(tree)):
-        raise ShapeError(f"{role} has {prefix!r}, which does not fit {tree!r:.200}.")
+        raise ShapeError(
+            f"{role} has {prefix!r}, which does not fit the structure of {tree!r:.200}. Give one "
+            "value for all, or one for each entry."
+        )
     if isinstance(tree, Mapping):
         return (OrderedDict if isinstance(tree, OrderedDict) else dict)(
             (key, map_with_prefix(function, prefix[key] if is_split else prefix, child, role))

@@ -62,11 +62,14 @@ def elements(tensor: Tensor) -> Shape:
     """The elements of a short integer tensor as sizes, symbolic where they come at run time."""
     if tensor.elements is None:
         if not is_integer(tensor.dtype):
-            raise DTypeError(f"sizes must be integers, but {tensor!r} is not.")
+            raise DTypeError(
+                f"sizes must be integers, but {tensor!r} is not. Convert it with astype('int64')."
+            )
         count = tensor.size
         if not isinstance(count, int) or count > MAX_FOLDED_ELEMENTS:
             raise ShapeError(
-                f"{tensor!r} holds sizes or axes, so its length must be static and small."
+                f"{tensor!r} holds sizes or axes, so its length must be static and small. Pass its "
+                "entries one by one, as in [t[0], t[1]]."
             )
         if tensor.value is None:
             tensor.elements = tuple(Leaf(tensor, i, is_dim=False).size() for i in range(count))
@@ -107,7 +110,7 @@ def size_array(sizes: Shape) -> Array:
     try:
         return np.array(sizes, dtype=object if symbolic else INT64)
     except OverflowError:
-        raise Error(f"the sizes {list(sizes)} do not fit in 64 bits.") from None
+        raise Error(f"the sizes {list(sizes)} do not fit in 64 bits. Use smaller ones.") from None
 
 
 def _sizes_signature(*sources: Tensor, sizes: Shape, scalar: bool) -> Signature:

@@ -25,7 +25,7 @@ def _of_floats(op: Primitive, name: str) -> Callable[[Operand], Tensor]:
     def function(x: Operand) -> Tensor:
         return op(as_float(x, name))
 
-    _documented(function, name, f"Elementwise {name}.")
+    _documented(function, name, f"Compute `numpy.{name}(x)` for each element.")
     return function
 
 
@@ -37,7 +37,10 @@ def _of_numbers(op: Primitive, name: str) -> Callable[..., Tensor]:
         if tensors[0].dtype == BOOL and op in _ON_BOOLS:
             return _ON_BOOLS[op](*tensors)
         if tensors[0].dtype == BOOL:
-            raise DTypeError(f"{name} needs numbers, not bool. Use & | ~, or convert with astype.")
+            raise DTypeError(
+                f"{name} needs numbers, not bool. To combine masks use & | ~, or convert them with "
+                "astype."
+            )
         return op(*tensors)
 
     return function
@@ -49,7 +52,7 @@ def _unary(op: Primitive, name: str) -> Callable[[Operand], Tensor]:
     def function(x: Operand) -> Tensor:
         return apply(x)
 
-    _documented(function, name, f"Elementwise {name}.")
+    _documented(function, name, f"Compute `numpy.{name}(x)` for each element.")
     return function
 
 
@@ -59,7 +62,7 @@ def _binary(op: Primitive, name: str, swap: bool = False) -> Callable[[Operand, 
     def function(x: Operand, y: Operand) -> Tensor:
         return apply(y, x) if swap else apply(x, y)
 
-    _documented(function, name, f"Elementwise {name}, with broadcasting.")
+    _documented(function, name, f"Compute `numpy.{name}(x, y)`, with broadcasting.")
     return function
 
 
@@ -68,17 +71,19 @@ def _rounding(op: Primitive, name: str) -> Callable[[Operand], Tensor]:
         x = as_tensor(x)
         return op(x) if is_float(x.dtype) else x
 
-    _documented(function, name, f"Elementwise {name}. Its derivative is 0.")
+    _documented(function, name, f"Compute `numpy.{name}(x)`, whose derivative is 0.")
     return function
 
 
 def _logical(op: Primitive, name: str) -> Callable[..., Tensor]:
     def function(*operands: Operand) -> Tensor:
         if len(operands) != (1 if op is P.Not else 2):
-            raise DTypeError(f"{name} cannot take {len(operands)} operands.")
+            raise DTypeError(
+                f"{name} cannot take {len(operands)} operands. Pass {1 if op is P.Not else 2}."
+            )
         return op(*(as_bool(operand, name) for operand in operands))
 
-    _documented(function, name, f"Elementwise {name} of bool Tensors.")
+    _documented(function, name, f"Compute `numpy.{name}` of bool Tensors, with broadcasting.")
     return function
 
 
@@ -97,15 +102,11 @@ tanh = _of_floats(P.Tanh, "tanh")
 arcsinh = _of_floats(P.Asinh, "arcsinh")
 arccosh = _of_floats(P.Acosh, "arccosh")
 arctanh = _of_floats(P.Atanh, "arctanh")
-erf = _of_floats(P.Erf, "erf")
-sigmoid = _of_floats(P.Sigmoid, "sigmoid")
-softplus = _of_floats(P.Softplus, "softplus")
 isnan = _of_floats(P.IsNaN, "isnan")
 
 negative = _unary(P.Neg, "negative")
 abs = _unary(P.Abs, "abs")
 sign = _unary(P.Sign, "sign")
-relu = _unary(P.Relu, "relu")
 floor = _rounding(P.Floor, "floor")
 ceil = _rounding(P.Ceil, "ceil")
 round = _rounding(P.Round, "round")
@@ -126,25 +127,121 @@ logical_and = _logical(P.And, "logical_and")
 logical_or = _logical(P.Or, "logical_or")
 logical_xor = _logical(P.Xor, "logical_xor")
 logical_not = _logical(P.Not, "logical_not")
+_relu = _of_numbers(P.Relu, "relu")
+
+
+def relu(x: Operand) -> Tensor:
+    """Compute `max(x, 0)` for each element. Its derivative at 0 is 0.
+
+    Args:
+        x: A Tensor, an array or a number.
+
+    Returns:
+        A Tensor with the shape of `x`.
+
+    Example:
+        >>> og.relu([-1.0, 2.0]).tolist()
+        [0.0, 2.0]
+    """
+    return _relu(x)
+
+
+def erf(x: Operand) -> Tensor:
+    """Compute the error function of each element, like `scipy.special.erf`.
+
+    Args:
+        x: A Tensor, an array or a number.
+
+    Returns:
+        A Tensor with the shape of `x`.
+
+    Example:
+        >>> round(float(og.erf(1.0)), 4)
+        0.8427
+    """
+    return P.Erf(as_float(x, "erf"))
+
+
+def sigmoid(x: Operand) -> Tensor:
+    """Compute `1 / (1 + exp(-x))` for each element.
+
+    In float32, ONNX Runtime gives 0 below -18. The derivative keeps its relative accuracy there,
+    and so does the value of `special.expit`.
+
+    Args:
+        x: A Tensor, an array or a number.
+
+    Returns:
+        A Tensor with the shape of `x`.
+
+    Example:
+        >>> float(og.sigmoid(0.0)), float(og.grad(og.sigmoid)(0.0))
+        (0.5, 0.25)
+    """
+    return P.Sigmoid(as_float(x, "sigmoid"))
+
+
+def softplus(x: Operand) -> Tensor:
+    """Compute `log(1 + exp(x))` for each element, without overflow.
+
+    Args:
+        x: A Tensor, an array or a number.
+
+    Returns:
+        A Tensor with the shape of `x`.
+
+    Example:
+        >>> np.round(og.softplus([0.0, 1000.0]).tolist(), 4).tolist()
+        [0.6931, 1000.0]
+    """
+    return P.Softplus(as_float(x, "softplus"))
 
 
 def identity(x: Operand) -> Tensor:
-    """The same value as a Tensor of its own."""
+    """Make a new Tensor with the value of `x`. This is not `numpy.identity`, for which use `eye`.
+
+    A derivative with respect to the result counts only what was computed from the result.
+
+    Args:
+        x: A Tensor, an array or a number.
+
+    Returns:
+        A Tensor with the shape and dtype of `x`.
+
+    Example:
+        >>> x = og.constant(3.0)
+        >>> copy = og.identity(x)
+        >>> float(og.grad(copy * x, copy)), float(og.grad(copy * x, x))
+        (3.0, 6.0)
+    """
     return P.Identity(as_tensor(x))
 
 
 def stop_gradient(t: Operand) -> Tensor:
-    """The same value, with no derivative."""
+    """Pass a value on, and let derivatives treat it as a constant, like PyTorch's `detach`.
+
+    A saved file keeps this, so it holds after `og.load` too.
+
+    Args:
+        t: A Tensor, an array or a number.
+
+    Returns:
+        A Tensor with the value of `t`.
+
+    Example:
+        >>> float(og.grad(lambda x: x * og.stop_gradient(x))(3.0))
+        3.0
+    """
     return P.StopGradient(as_tensor(t))
 
 
 def not_equal(x: Operand, y: Operand) -> Tensor:
-    """Elementwise x != y."""
+    """Compute `numpy.not_equal(x, y)`, with broadcasting."""
     return P.Not(equal(x, y))
 
 
 def divide(x: Operand, y: Operand) -> Tensor:
-    """Elementwise true division."""
+    """Compute `numpy.divide(x, y)`, with broadcasting. Integers give a float."""
     if not isinstance(x, Tensor) and not isinstance(y, Tensor):
         x, y = common(as_float(x, "divide"), y)
     a, b = common(x, y)
@@ -152,7 +249,7 @@ def divide(x: Operand, y: Operand) -> Tensor:
 
 
 def mod(x: Operand, y: Operand) -> Tensor:
-    """The remainder with the sign of the divisor, as in NumPy."""
+    """Compute the remainder of `x / y` with the sign of `y`, like `numpy.mod`."""
     x, y = common(x, y)
     if not is_float(x.dtype):
         return P.Mod(x, y, fmod=0)
@@ -161,7 +258,7 @@ def mod(x: Operand, y: Operand) -> Tensor:
 
 
 def floor_divide(x: Operand, y: Operand) -> Tensor:
-    """Elementwise division, rounded down."""
+    """Compute `x / y` rounded down, like `numpy.floor_divide`."""
     x, y = common(x, y)
     exact = P.Div(x - mod(x, y), y)
     if not is_float(x.dtype):
@@ -171,44 +268,62 @@ def floor_divide(x: Operand, y: Operand) -> Tensor:
 
 
 def where(condition: Operand, x: Operand, y: Operand) -> Tensor:
-    """x where `condition` holds and y elsewhere. NaN in the side not taken does not spread."""
+    """Take `x` where `condition` is true and `y` elsewhere, like `numpy.where`.
+
+    A NaN or an infinity in the side that is not taken reaches neither the result nor its
+    derivatives.
+    """
     return P.Where(as_bool(condition, "where"), *common(x, y))
 
 
 def square(x: Operand) -> Tensor:
-    """Elementwise x * x."""
+    """Compute `x * x` for each element, like `numpy.square`."""
     x = as_tensor(x)
     return x * x
 
 
 def reciprocal(x: Operand) -> Tensor:
-    """Elementwise 1 / x."""
+    """Compute `1 / x` for each element. Unlike in `numpy.reciprocal`, integers give a float."""
     return 1 / as_float(x, "reciprocal")
 
 
 def rsqrt(x: Operand) -> Tensor:
-    """Elementwise 1 / sqrt(x)."""
+    """Compute `1 / sqrt(x)` for each element.
+
+    Args:
+        x: A Tensor, an array or a number.
+
+    Returns:
+        A Tensor with the shape of `x`.
+
+    Example:
+        >>> og.rsqrt([4.0, 16.0]).tolist()
+        [0.5, 0.25]
+    """
     return 1 / sqrt(x)
 
 
 def trunc(x: Operand) -> Tensor:
-    """Round towards zero. Its derivative is 0."""
+    """Round each element towards zero, like `numpy.trunc`. The derivative is 0."""
     x = as_tensor(x)
     return where(x < 0, ceil(x), floor(x))
 
 
 def isinf(x: Operand) -> Tensor:
-    """Whether each element is infinite."""
+    """Tell whether each element is infinite, like `numpy.isinf`."""
     return equal(abs(as_float(x, "isinf")), math.inf)
 
 
 def isfinite(x: Operand) -> Tensor:
-    """Whether each element is neither infinite nor NaN."""
+    """Tell whether each element is neither infinite nor NaN, like `numpy.isfinite`."""
     return abs(as_float(x, "isfinite")) < math.inf
 
 
 def clip(x: Operand, min: Operand | None = None, max: Operand | None = None) -> Tensor:
-    """Limit x to [min, max]. On a bound the gradient goes to the bound, so it is 0 in x."""
+    """Limit `x` to the range from `min` to `max`, like `numpy.clip`.
+
+    Where `x` equals a bound, the gradient goes to the bound, and `x` gets 0.
+    """
     x = common(x, *(bound for bound in (min, max) if bound is not None))[0]
     if not is_float(x.dtype):
         x = x if min is None else maximum(x, min)
@@ -226,17 +341,17 @@ def _ignoring_nan(op: Primitive, x: Operand, y: Operand) -> Tensor:
 
 
 def fmax(x: Operand, y: Operand) -> Tensor:
-    """Elementwise maximum that prefers a number to NaN."""
+    """Take the larger of `x` and `y`, or the one that is not NaN, like `numpy.fmax`."""
     return _ignoring_nan(P.Max, x, y)
 
 
 def fmin(x: Operand, y: Operand) -> Tensor:
-    """Elementwise minimum that prefers a number to NaN."""
+    """Take the smaller of `x` and `y`, or the one that is not NaN, like `numpy.fmin`."""
     return _ignoring_nan(P.Min, x, y)
 
 
 def log1p(x: Operand) -> Tensor:
-    """log(1 + x), accurate for small x."""
+    """Compute `log(1 + x)`, accurately also for small `x`, like `numpy.log1p`."""
     x = as_float(x, "log1p")
     plain = log(x + 1)
     # The correction is what rounding took from 1 + x. As a function it is 0, so the exported form
@@ -247,7 +362,7 @@ def log1p(x: Operand) -> Tensor:
 
 
 def expm1(x: Operand) -> Tensor:
-    """exp(x) - 1, accurate for small x."""
+    """Compute `exp(x) - 1`, accurately also for small `x`, like `numpy.expm1`."""
     x = as_float(x, "expm1")
     plain = exp(x) - 1
     # As in log1p, the correction is what rounding took from exp(x).
@@ -258,7 +373,7 @@ def expm1(x: Operand) -> Tensor:
 
 
 def logaddexp(x: Operand, y: Operand) -> Tensor:
-    """log(exp(x) + exp(y)) without overflow."""
+    """Compute `log(exp(x) + exp(y))` without overflow, like `numpy.logaddexp`."""
     x, y = (as_float(each, "logaddexp") for each in common(x, y))
     first = x >= y
     high, low = where(first, x, y), where(first, y, x)
@@ -269,7 +384,7 @@ def logaddexp(x: Operand, y: Operand) -> Tensor:
 
 
 def arctan2(y: Operand, x: Operand) -> Tensor:
-    """The angle of the point (x, y), from -pi to pi, with broadcasting.
+    """Compute the angle of the point `(x, y)`, from -pi to pi, like `numpy.arctan2`.
 
     Args:
         y: The second coordinate.
@@ -302,7 +417,7 @@ def is_negative(x: Tensor) -> Tensor:
 
 
 def hypot(x: Operand, y: Operand) -> Tensor:
-    """sqrt(x * x + y * y) without overflow or underflow, with broadcasting.
+    """Compute `sqrt(x * x + y * y)` without overflow or underflow, like `numpy.hypot`.
 
     Args:
         x: One leg of a right triangle.

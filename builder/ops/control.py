@@ -21,7 +21,8 @@ def as_condition(value: Operand, what: str) -> Tensor:
     condition = as_bool(value, what)
     if condition.has_rank and sizes.differ(condition.size, 1):
         raise ShapeError(
-            f"{what} needs one truth value, not {condition!r}. Use og.any or og.where."
+            f"{what} needs one truth value, not {condition!r}. Reduce it with og.any or og.all, or "
+            "choose element by element with og.where."
         )
     return reshape(condition, [])
 

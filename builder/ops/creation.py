@@ -19,22 +19,22 @@ def _typed(value: Operand, dtype: DTypeLike | None) -> Tensor:
 
 
 def full(shape: ShapeLike, fill_value: Operand, dtype: DTypeLike | None = None) -> Tensor:
-    """A Tensor of the given shape, filled with one value."""
+    """Make a Tensor of `shape` that is filled with `fill_value`, like `numpy.full`."""
     return broadcast_to(_typed(fill_value, dtype), as_shape(shape))
 
 
 def zeros(shape: ShapeLike, dtype: DTypeLike = WEAK_FLOAT) -> Tensor:
-    """A Tensor of zeros."""
+    """Make a Tensor of zeros, like `numpy.zeros`. By default it is a weakly typed float."""
     return full(shape, 0, dtype)
 
 
 def ones(shape: ShapeLike, dtype: DTypeLike = WEAK_FLOAT) -> Tensor:
-    """A Tensor of ones."""
+    """Make a Tensor of ones, like `numpy.ones`. By default it is a weakly typed float."""
     return full(shape, 1, dtype)
 
 
 def full_like(x: Operand, fill_value: Operand, dtype: DTypeLike | None = None) -> Tensor:
-    """One value, in the shape of x and by default in its dtype."""
+    """Fill the shape of `x` with `fill_value`, like `numpy.full_like`."""
     x = as_tensor(x)
     filled = P.Expand(_typed(fill_value, x.dtype if dtype is None else dtype), shape_of(x))
     if filled.graph is None:
@@ -43,12 +43,12 @@ def full_like(x: Operand, fill_value: Operand, dtype: DTypeLike | None = None) -
 
 
 def zeros_like(x: Operand, dtype: DTypeLike | None = None) -> Tensor:
-    """Zeros in the shape of x."""
+    """Make zeros with the shape of `x`, like `numpy.zeros_like`."""
     return full_like(x, 0, dtype)
 
 
 def ones_like(x: Operand, dtype: DTypeLike | None = None) -> Tensor:
-    """Ones in the shape of x."""
+    """Make ones with the shape of `x`, like `numpy.ones_like`."""
     return full_like(x, 1, dtype)
 
 
@@ -61,10 +61,16 @@ def iota(length: Dim, axis: int = 0, rank: int = 1) -> Tensor:
 def arange(
     start: Dim | Tensor, stop: Dim | Tensor | None = None, step: int = 1, dtype: DTypeLike = "int64"
 ) -> Tensor:
-    """The integers from `start` up to `stop`, or from 0 up to `start`. Both may be symbolic."""
+    """Count from `start` up to `stop`, or from 0 up to `start`, like `numpy.arange`.
+
+    Both are integers, and may be dynamic sizes. `step` is an int. For other steps, use `linspace`.
+    """
     first, last = (0, as_size(start)) if stop is None else (as_size(start), as_size(stop))
     if not isinstance(step, int) or step == 0:
-        raise ShapeError(f"the step of arange must be an int other than 0, not {step!r}.")
+        raise ShapeError(
+            f"the step of arange must be an int other than 0, not {step!r}. For a fractional step, "
+            "use og.linspace."
+        )
     span = last - first if step > 0 else first - last
     counter = iota(sizes.maximum(sizes.ceildiv(span, abs(step)), 0))
     counter = counter if step == 1 else counter * step
@@ -72,7 +78,7 @@ def arange(
 
 
 def eye(n: Dim, m: Dim | None = None, dtype: DTypeLike = WEAK_FLOAT) -> Tensor:
-    """An n by m matrix with ones on its diagonal."""
+    """Make an `n` by `m` matrix with ones on its diagonal, like `numpy.eye`."""
     rows, columns = as_shape([n, n if m is None else m])
     return astype(P.Equal(iota(rows, 0, 2), iota(columns, 1, 2)), dtype)
 
@@ -84,9 +90,10 @@ def linspace(
     endpoint: bool = True,
     dtype: DTypeLike | None = None,
 ) -> Tensor:
-    """`num` evenly spaced numbers from `start` to `stop`, along a new first axis.
+    """Make `num` evenly spaced numbers from `start` to `stop`, like `numpy.linspace`.
 
-    The dtype is by default that of the ends that are float Tensors or arrays, or else weak.
+    The default dtype is that of the ends if they are float Tensors or arrays. Otherwise the result
+    is weakly typed.
     """
     count, typed = as_size(num), [end.dtype for end in (start, stop) if hasattr(end, "dtype")]
     target = as_dtype(next(filter(is_float, typed), WEAK_FLOAT) if dtype is None else dtype)
@@ -101,9 +108,9 @@ def linspace(
 
 
 def meshgrid(*vectors: Operand, indexing: str = "xy") -> list[Tensor]:
-    """Each vector, repeated over the grid that they span.
+    """Repeat each vector over the grid that they span, like `numpy.meshgrid`.
 
-    With "ij", vector i runs along axis i. With "xy", the first two axes are exchanged.
+    With `indexing="ij"`, vector i runs along axis i. With "xy", the first two axes are exchanged.
     """
     if indexing not in ("xy", "ij"):
         raise Error(f"meshgrid has no indexing {indexing!r}. Use 'xy' or 'ij'.")
@@ -119,9 +126,21 @@ def meshgrid(*vectors: Operand, indexing: str = "xy") -> list[Tensor]:
 def one_hot(
     indices: Operand, num_classes: Dim | Tensor, dtype: DTypeLike = WEAK_FLOAT, axis: int = -1
 ) -> Tensor:
-    """1 at each index along a new axis, and 0 elsewhere.
+    """Turn each index into a vector that is 1 there and 0 elsewhere, like `jax.nn.one_hot`.
 
-    As in JAX, an index that is negative or too large, such as the label -100, gives only zeros.
+    Args:
+        indices: Integers. One that is negative or too large, such as the label -100, gives only
+            zeros.
+        num_classes: The length of the vectors.
+        dtype: That of the result. The default is a weakly typed float.
+        axis: Where the new axis goes in the result.
+
+    Returns:
+        A Tensor with the shape of `indices` and one more axis.
+
+    Example:
+        >>> og.one_hot([2, -100], 3).tolist()
+        [[0.0, 0.0, 1.0], [0.0, 0.0, 0.0]]
     """
     index, count = as_index(indices, "one_hot"), as_size(num_classes)
     axis = as_axis(axis, index.ndim + 1)

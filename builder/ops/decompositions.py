@@ -44,7 +44,10 @@ class QRResult(NamedTuple):
 def _matrices(a: Operand, what: str) -> Tensor:
     a = as_float(a, what)
     if a.ndim < 2:
-        raise ShapeError(f"{what} needs matrices, of shape [..., m, n], not {a!r}.")
+        raise ShapeError(
+            f"{what} needs matrices, of shape [..., m, n], not {a!r}. Make a vector a column with "
+            "x[:, None]."
+        )
     return a
 
 

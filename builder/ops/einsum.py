@@ -41,12 +41,18 @@ def _labels(subscripts: str, rank: int | None, covered: int = 0) -> list[str]:
     """One label for each axis. Those under an ellipsis count from its end, as they broadcast."""
     match = _SUBSCRIPTS.fullmatch(subscripts)
     if match is None:
-        raise ShapeError(f"einsum needs letters and at most one '...', not {subscripts!r}.")
+        raise ShapeError(
+            f"einsum needs letters and at most one '...', not {subscripts!r}. Write one letter for "
+            "each axis, as in '...ij,...j->...i'."
+        )
     first, ellipsis, last = match.groups()
     if rank is not None:
         covered = rank - len(first + last)
         if covered < 0 or (covered and not ellipsis):
-            raise ShapeError(f"the subscripts {subscripts!r} do not fit a Tensor of rank {rank}.")
+            raise ShapeError(
+                f"the subscripts {subscripts!r} do not fit a Tensor of rank {rank}. Write one "
+                "letter for each axis, or '...' for the leading ones."
+            )
     return [*first, *(f".{i}" for i in range(covered if ellipsis else 0, 0, -1)), *last]
 
 
@@ -122,13 +128,19 @@ def _after_one_product(terms: list[_Term], output: list[str]) -> list[_Term]:
 
 
 def einsum(equation: str, *operands: Operand) -> Tensor:
-    """NumPy's einsum, with diagonals, ellipses, an implicit output and broadcasting."""
+    """Sum products of `operands` as `equation` says, like `numpy.einsum`.
+
+    Diagonals, ellipses, an implicit output and broadcasting all work.
+    """
     if not isinstance(equation, str):
         raise ShapeError(f"einsum needs an equation such as 'ij,jk->ik' first, not {equation!r}.")
     inputs, arrow, result = equation.replace(" ", "").partition("->")
     subscripts = inputs.split(",")
     if len(subscripts) != len(operands):
-        raise ShapeError(f"{equation!r} needs {len(subscripts)} operands, not {len(operands)}.")
+        raise ShapeError(
+            f"{equation!r} needs {len(subscripts)} operands, not {len(operands)}. Pass one for "
+            "each group of letters."
+        )
     tensors = common(*operands)
     terms = [
         _Term(x if len(tensors) < 3 else widened(x), _labels(each, x.ndim))

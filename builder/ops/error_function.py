@@ -71,7 +71,18 @@ def _upper_tail(x: Tensor) -> Tensor:
 
 
 def erfc(x: Operand) -> Tensor:
-    """1 - erf(x), with a small relative error also where it is tiny."""
+    """Compute `1 - erf(x)`, accurately also where it is tiny, like `scipy.special.erfc`.
+
+    Args:
+        x: A Tensor, an array or a number.
+
+    Returns:
+        A Tensor with the shape of `x`.
+
+    Example:
+        >>> print(f"{float(og.erfc(5.0)):.3e}")
+        1.537e-12
+    """
     x = as_float(x, "erfc")
     wide = widened(x)
     # Not Abs, whose slope at 0 would make the saved function look flat there.

@@ -60,7 +60,10 @@ def cond(
     given = zip(flat(returned[0]), otherwise, strict=True)
     pairs = [pair if all(map(_is_typed, pair)) else _in_one_dtype(*pair) for pair in given]
     if not pairs:
-        raise DTypeError("the functions of cond must return at least one Tensor.")
+        raise DTypeError(
+            "the functions of cond must return at least one Tensor. Return the values that the "
+            "branches compute."
+        )
     weak = [i for i, pair in enumerate(pairs) if all(map(is_weak, pair))]
     sides = zip(*pairs, *(widest(pairs[i]) for i in weak), strict=True)
     bodies = tuple(P.Body(start, (), side) for start, side in zip(starts, sides, strict=True))
@@ -173,7 +176,10 @@ def while_loop(
         4.0
     """
     if not flat(init):
-        raise DTypeError("while_loop needs a state of at least one Tensor.")
+        raise DTypeError(
+            "while_loop needs a state of at least one Tensor. Pass the values that change in each "
+            "step as init."
+        )
     loop = _Loop(
         init,
         lambda index, state: (body_fn(state), None),
@@ -212,7 +218,9 @@ def scan(
     """
     sequences: Sequence[Tensor] = list(map(as_weak, flat(xs)))
     if any(sequence.ndim == 0 for sequence in sequences) or (not sequences and length is None):
-        raise ShapeError("scan needs xs with a first axis to run over, or a length.")
+        raise ShapeError(
+            "scan needs xs with a first axis to run over, or a length. Pass xs=... or length=...."
+        )
     count = as_size(sequences[0].shape[0] if length is None else length)
     for sequence in sequences:
         count = sizes.agree(count, sequence.shape[0], "the lengths in scan")
@@ -223,7 +231,10 @@ def scan(
         position = count - 1 - index if reverse else index
         returned = fn(state, with_leaves(xs, (_row(each, position, 0) for each in sequences)))
         if not isinstance(returned, tuple | list) or len(returned) != 2:
-            raise DTypeError("the function of scan must return a pair (state, y); y may be None.")
+            raise DTypeError(
+                "the function of scan must return a pair (state, y). If a step has no result to "
+                "stack, return (state, None)."
+            )
         return returned[0], returned[1]
 
     final, stacked = _Loop(init, advance, lambda state: constant(True)).run(count)

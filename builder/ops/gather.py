@@ -25,11 +25,17 @@ def _check_bounds(index: Tensor, length: Dim, column: int | None = None) -> None
         known = known if column is None else known[..., column]
         if known.min() < -length or known.max() >= length:
             worst = known.max() if known.max() >= length else known.min()
-            raise ShapeError(f"index {worst} is out of range for a size of {length}.")
+            raise ShapeError(
+                f"index {worst} is out of range for a size of {length}. Indices count from 0, and "
+                "negative ones from the end."
+            )
 
 
 def take(x: Operand, indices: Operand, axis: int | None = None) -> Tensor:
-    """The slices at `indices` along `axis`, or the elements of the flattened x."""
+    """Pick the slices at `indices` along `axis`, like `numpy.take`.
+
+    Without an axis, `x` is flattened first. If a slice is picked twice, its gradients add up.
+    """
     x = flatten(x) if axis is None else as_tensor(x)
     axis, index = as_axis(axis or 0, x.ndim), as_index(indices, "take")
     _check_bounds(index, x.shape[axis])
@@ -44,13 +50,16 @@ def take_add(updates: Tensor, index: Tensor, length: Dim, axis: int = 0) -> Tens
 def _index_along(x: Tensor, indices: Operand, axis: int, what: str) -> tuple[Tensor, int]:
     index, axis = as_index(indices, what), as_axis(axis, x.ndim)
     if index.ndim != x.ndim:
-        raise ShapeError(f"{what} needs indices of the rank of {x!r}, not {index!r}.")
+        raise ShapeError(
+            f"{what} needs indices of the rank of {x!r}, not {index!r}. Add axes of size 1 to "
+            "them, as in indices[:, None]."
+        )
     _check_bounds(index, x.shape[axis])
     return index, axis
 
 
 def take_along_axis(x: Operand, indices: Operand, axis: int | None) -> Tensor:
-    """Pick by index along `axis`. On the other axes x and `indices` broadcast."""
+    """Pick elements by their index along `axis`, like `numpy.take_along_axis`."""
     x = flatten(x) if axis is None else as_tensor(x)
     index, axis = _index_along(x, indices, axis or 0, "take_along_axis")
     others = sizes.broadcast_shapes(*(P.replace_axes(t.shape, [axis], [1]) for t in (x, index)))
@@ -86,7 +95,21 @@ def _in_dtype_of(x: Tensor, value: Operand) -> Tensor:
 
 
 def index_add(x: Operand, index: Operand, axis: int, value: Operand) -> Tensor:
-    """x plus the slices of `value` at `index` along `axis`. Repeated indices add up."""
+    """Add slices to a copy of `x` at positions along one axis, like `paddle.index_add`.
+
+    Args:
+        x: The Tensor to add to.
+        index: The position of each slice along `axis`. Slices with the same position add up.
+        axis: The axis that `index` counts along.
+        value: The slices. They broadcast to the shape of `take(x, index, axis)`.
+
+    Returns:
+        A Tensor with the shape and dtype of `x`.
+
+    Example:
+        >>> og.index_add([0, 0, 0], [2, 0, 2], 0, [1, 2, 3]).tolist()
+        [2, 0, 4]
+    """
     x = as_tensor(x)
     axis, index = as_axis(axis, x.ndim), as_index(index, "index_add")
     _check_bounds(index, x.shape[axis])
@@ -97,9 +120,24 @@ def index_add(x: Operand, index: Operand, axis: int, value: Operand) -> Tensor:
 def put_along_axis(
     x: Operand, indices: Operand, values: Operand, axis: int, reduce: str = "assign"
 ) -> Tensor:
-    """A copy of x with `values` at `indices` along `axis`.
+    """Write values into a copy of `x` by their index along an axis.
 
-    Of repeated indices the last wins. With `reduce="add"` the values are added to x instead.
+    Unlike `numpy.put_along_axis`, this returns the result and leaves `x` as it is.
+
+    Args:
+        x: The Tensor to copy.
+        indices: Integers with the rank of `x`, as for `take_along_axis`.
+        values: What to write. It broadcasts to the shape of the indices.
+        axis: The axis that `indices` counts along.
+        reduce: With "assign", the last value of a repeated index wins. With "add", all values are
+            added to `x`.
+
+    Returns:
+        A Tensor with the shape and dtype of `x`.
+
+    Example:
+        >>> og.put_along_axis([[1, 2], [3, 4]], [[1], [0]], 9, axis=1).tolist()
+        [[1, 9], [9, 4]]
     """
     if reduce not in ("assign", "add"):
         raise Error(
@@ -129,7 +167,21 @@ def _nd_index(x: Tensor, index: Operand, what: str) -> Tensor:
 
 
 def gather_nd(x: Operand, index: Operand) -> Tensor:
-    """The slices of x that the rows of `index` name: shape index.shape[:-1] + x.shape[depth:]."""
+    """Pick elements or slices of `x` by their coordinates, like `paddle.gather_nd`.
+
+    Args:
+        x: The Tensor to pick from.
+        index: Integers of shape `[..., k]`. Each row holds coordinates on the first `k` axes of
+            `x`. Negative ones count from the end.
+
+    Returns:
+        A Tensor of shape `index.shape[:-1] + x.shape[k:]`. If an element is picked several times,
+        its gradients add up.
+
+    Example:
+        >>> og.gather_nd([[1, 2], [3, 4]], [[0, 1], [1, 0]]).tolist()
+        [2, 3]
+    """
     x = as_tensor(x)
     index = _nd_index(x, index, "gather_nd")
     if index.shape[-1] == 0:
@@ -144,7 +196,21 @@ def _nd_updates(x: Tensor, index: Tensor, updates: Operand) -> Tensor:
 
 
 def scatter_nd_add(x: Operand, index: Operand, updates: Operand) -> Tensor:
-    """x plus `updates` at the slices that the rows of `index` name. Repeated rows add up."""
+    """Add `updates` to a copy of `x` at the given coordinates, like `paddle.scatter_nd_add`.
+
+    Args:
+        x: The Tensor to add to.
+        index: Integers of shape `[..., k]`. Each row holds coordinates on the first `k` axes of
+            `x`. The updates of a repeated row add up.
+        updates: Values that broadcast to `index.shape[:-1] + x.shape[k:]`.
+
+    Returns:
+        A Tensor with the shape and dtype of `x`.
+
+    Example:
+        >>> og.scatter_nd_add([[1, 2], [3, 4]], [[0, 1], [0, 1]], [10, 20]).tolist()
+        [[1, 32], [3, 4]]
+    """
     x = as_tensor(x)
     index = _nd_index(x, index, "scatter_nd_add")
     return x + P.GatherNDAdd(_nd_updates(x, index, updates), index, sizes_tensor(x.shape))
@@ -211,7 +277,10 @@ def integer_indices(indices: Sequence[Operand], shape: Shape) -> list[Tensor]:
             own != 0 and sizes.differ(size, own)
             for size, own in zip(covered, index.shape, strict=True)
         ):
-            raise ShapeError(f"the mask {index!r} does not fit the sizes {list(covered)}.")
+            raise ShapeError(
+                f"the mask {index!r} does not fit the sizes {list(covered)}. Give it the shape of "
+                "the axes that it indexes."
+            )
         found = nonzero_rows(index)
         result += [take(found, axis, 0) for axis in range(index.ndim)]
     return result
@@ -220,15 +289,29 @@ def integer_indices(indices: Sequence[Operand], shape: Shape) -> list[Tensor]:
 def index_put(
     x: Operand, indices: Sequence[Operand], value: Operand, accumulate: bool = False
 ) -> Tensor:
-    """A copy of x after `x[indices] = value`, or `+=` with repeats adding up if `accumulate`.
+    """Make a copy of `x` in which `x[indices] = value` has been done, like `paddle.index_put`.
 
-    `indices` holds an integer Tensor or a bool mask for each leading axis. They broadcast, as does
-    `value`. Without `accumulate`, the last of repeated indices wins.
+    Args:
+        x: The Tensor to copy.
+        indices: A list with integers or a bool mask for each leading axis. They broadcast.
+        value: What to write. It broadcasts to the shape of `x[indices]`.
+        accumulate: If true, the values are added, and those of a repeated index add up. Otherwise
+            the last of them wins.
+
+    Returns:
+        A Tensor with the shape and dtype of `x`.
+
+    Example:
+        >>> og.index_put([[1, 2], [3, 4]], [[0, 1], [1, 0]], 0).tolist()
+        [[1, 0], [0, 4]]
     """
     x = as_tensor(x)
     listed = [indices] if isinstance(indices, Tensor | np.ndarray) else indices
     if not isinstance(listed, Sequence) or not listed:
-        raise ShapeError("index_put needs a list of at least one index.")
+        raise ShapeError(
+            "index_put needs a list of at least one index. Pass one for each leading axis, as in "
+            "[rows, columns]."
+        )
     axis = 0
     for position, each in enumerate(map(as_tensor, listed)):
         if is_scalar_mask(each):
@@ -244,9 +327,20 @@ def index_put(
 
 
 def repeat_interleave(x: Operand, repeats: Operand, axis: int | None = None) -> Tensor:
-    """Repeat each slice along `axis`, or each element of the flattened x, `repeats` times.
+    """Repeat each slice of `x` along an axis, like `numpy.repeat` and `torch.repeat_interleave`.
 
-    `repeats` is one count, or a vector with a count for each slice. Counts may be 0.
+    Args:
+        x: The Tensor to repeat.
+        repeats: One count, or a vector with a count for each slice. A count may be 0, and may be
+            known only at run time.
+        axis: The axis to repeat along. By default `x` is flattened first.
+
+    Returns:
+        A Tensor whose size along `axis` is the sum of the counts.
+
+    Example:
+        >>> og.repeat_interleave([5, 6, 7], [2, 0, 1]).tolist()
+        [5, 5, 7]
     """
     x = flatten(x) if axis is None else as_tensor(x)
     axis = as_axis(axis or 0, x.ndim)
@@ -266,7 +360,10 @@ def repeat_interleave(x: Operand, repeats: Operand, axis: int | None = None) -> 
 def _repeated_positions(counts: Tensor, length: Dim) -> Tensor:
     """Each of 0 .. length - 1, as often as its count says."""
     if counts.ndim != 1 or (sizes.differ(counts.size, length) and sizes.differ(counts.size, 1)):
-        raise ShapeError(f"repeat_interleave needs {length} counts or one, not {counts!r}.")
+        raise ShapeError(
+            f"repeat_interleave needs {length} counts or one, not {counts!r}. Give one count for "
+            "each slice along the axis."
+        )
     known = counts.value
     if known is not None and known.dtype != object and (known < 0).any():
         raise ShapeError(f"repeat_interleave needs counts of 0 or more, not {known.min()}.")

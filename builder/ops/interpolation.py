@@ -36,15 +36,19 @@ def count_leading(
 def interp(
     x: Operand, xp: Operand, fp: Operand, left: Operand | None = None, right: Operand | None = None
 ) -> Tensor:
-    """The broken line through the points (xp, fp), at x. `xp` must not fall.
+    """Interpolate linearly between the points `(xp, fp)`, like `numpy.interp`.
 
-    Beyond the points it is `left` and `right`, by default the nearest of `fp`. At a point its slope
-    is that of the next piece, and at the last point that of the last piece.
+    `xp` must not fall. Beyond the points the result is `left` or `right`, by default the nearest of
+    `fp`. At a point, the derivative is that of the next piece, and at the last point that of the
+    last piece.
     """
     given = [as_float(each, "interp") for each in common(x, xp, fp)]
     x, xp, fp = map(widened, given)
     if xp.ndim != 1 or xp.size == 0:
-        raise ShapeError(f"xp of interp must be a vector of one or more points, not {xp!r}.")
+        raise ShapeError(
+            f"xp of interp must be a vector of one or more points, not {xp!r}. To interpolate in a "
+            "batch of tables, use og.vmap."
+        )
     fp, last = checked_shape(fp, xp.shape, "fp of interp"), xp.shape[0] - 1
     low = count_leading(xp[1:-1], x, less_equal)
     high = minimum(low + 1, last)

@@ -20,7 +20,10 @@ class SlogdetResult(NamedTuple):
 def square_matrices(a: Tensor, what: str) -> Tensor:
     """`a` with one symbol for its last two sizes."""
     if a.ndim < 2 or sizes.differ(*a.shape[-2:]):
-        raise ShapeError(f"{what} needs square matrices, not {a!r}.")
+        raise ShapeError(
+            f"{what} needs square matrices, not {a!r}. Give it the shape [..., n, n]. For other "
+            "matrices, use og.linalg.lstsq, pinv or svd."
+        )
     n = sizes.agree(a.shape[-2], a.shape[-1], what)
     return checked_shape(a, (*a.shape[:-2], n, n), what)
 
@@ -41,7 +44,7 @@ def right_hand_side(a: Tensor, b: Tensor, what: str) -> Tensor:
 
 
 def solve(a: Operand, b: Operand) -> Tensor:
-    """Solve `a @ x = b`, by elimination with partial pivoting.
+    """Solve `a @ x = b` by elimination with partial pivoting, like `numpy.linalg.solve`.
 
     Args:
         a: Square matrices, `[..., n, n]`. A singular one gives inf or NaN.
@@ -63,7 +66,9 @@ def solve(a: Operand, b: Operand) -> Tensor:
 
 
 def inv(a: Operand) -> Tensor:
-    """The inverse of each matrix. To multiply by it, `solve` is quicker and more accurate.
+    """Invert each matrix, like `numpy.linalg.inv`.
+
+    To multiply by the inverse, `solve` is quicker and more accurate.
 
     Args:
         a: Square matrices, `[..., n, n]`. A singular one gives inf or NaN.
@@ -77,7 +82,9 @@ def inv(a: Operand) -> Tensor:
 
 
 def det(x: Operand) -> Tensor:
-    """The determinant of each matrix. Its derivatives of every order hold at singular ones too.
+    """Compute the determinant of each matrix, like `numpy.linalg.det`.
+
+    Its derivatives of every order are right at singular matrices too.
 
     Args:
         x: Square matrices, `[..., n, n]`.
@@ -90,7 +97,7 @@ def det(x: Operand) -> Tensor:
 
 
 def slogdet(a: Operand) -> SlogdetResult:
-    """The sign of each determinant, and the logarithm of its absolute value.
+    """Compute the sign and the logarithm of each determinant, like `numpy.linalg.slogdet`.
 
     Args:
         a: Square matrices, `[..., n, n]`. A singular one gives 0 and -inf.
@@ -100,8 +107,8 @@ def slogdet(a: Operand) -> SlogdetResult:
 
     Example:
         >>> a = og.Graph().input("a", "float64", [2, 2])
-        >>> slope = og.grad(og.linalg.slogdet(a).logabsdet, a)
-        >>> og.Session({"slope": slope}).run({"a": [[2, 0], [0, 4]]})["slope"].diagonal()
+        >>> da = og.grad(og.linalg.slogdet(a).logabsdet, a)
+        >>> og.Session({"da": da}).run({"a": [[2, 0], [0, 4]]})["da"].diagonal()
         array([0.5 , 0.25])
     """
     a = as_float(a, "slogdet")
@@ -110,7 +117,7 @@ def slogdet(a: Operand) -> SlogdetResult:
 
 
 def cholesky(a: Operand, *, upper: bool = False) -> Tensor:
-    """The lower triangular `L` with `L @ L.mT == a`.
+    """Compute the lower triangular `L` with `L @ L.mT == a`, like `numpy.linalg.cholesky`.
 
     Args:
         a: Positive definite matrices, `[..., n, n]`; any other gives NaN. As in NumPy, only the

@@ -14,7 +14,19 @@ from .shaping import moveaxis, reshape
 
 
 def leaky_relu(x: Operand, negative_slope: Operand = 0.01) -> Tensor:
-    """x where it is positive, and `negative_slope * x` elsewhere."""
+    """Keep the positive elements of `x`, and scale the others by `negative_slope`.
+
+    Args:
+        x: A Tensor, an array or a number.
+        negative_slope: The factor, which is also the derivative at 0. It may be a Tensor.
+
+    Returns:
+        A Tensor with the shape of `x`.
+
+    Example:
+        >>> og.leaky_relu([-4.0, 2.0], 0.25).tolist()
+        [-1.0, 2.0]
+    """
     return rectify(as_float(x, "leaky_relu"), negative_slope)
 
 
@@ -23,7 +35,19 @@ def rectify(x: Tensor, negative_slope: Operand) -> Tensor:
 
 
 def elu(x: Operand, alpha: float = 1.0) -> Tensor:
-    """x where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
+    """Keep the positive elements of `x`, and give the others `alpha * (exp(x) - 1)`.
+
+    Args:
+        x: A Tensor, an array or a number.
+        alpha: The result tends to `-alpha` as `x` falls.
+
+    Returns:
+        A Tensor with the shape of `x`.
+
+    Example:
+        >>> og.elu([-100.0, 2.0]).tolist()
+        [-1.0, 2.0]
+    """
     return exponential_linear(as_float(x, "elu"), alpha, rate=1)
 
 
@@ -36,7 +60,19 @@ def exponential_linear(x: Tensor, alpha: float, rate: float) -> Tensor:
 
 
 def gelu(x: Operand, approximate: bool | str = False) -> Tensor:
-    """x times the normal distribution function, or its tanh form if `approximate`."""
+    """Multiply each element by the normal distribution function at that element.
+
+    Args:
+        x: A Tensor, an array or a number.
+        approximate: True or "tanh" gives the approximation with tanh that GPT-2 uses.
+
+    Returns:
+        A Tensor with the shape of `x`.
+
+    Example:
+        >>> round(float(og.gelu(1.0)), 4), round(float(og.gelu(1.0, "tanh")), 4)
+        (0.8413, 0.8412)
+    """
     x = as_float(x, "gelu")
     if approximate not in (False, True, "none", "tanh"):
         raise ShapeError(f"approximate must be a bool, 'none' or 'tanh', not {approximate!r}.")
@@ -51,7 +87,18 @@ def gelu(x: Operand, approximate: bool | str = False) -> Tensor:
 
 
 def silu(x: Operand) -> Tensor:
-    """x * sigmoid(x)."""
+    """Compute `x * sigmoid(x)` for each element, which is also known as Swish.
+
+    Args:
+        x: A Tensor, an array or a number.
+
+    Returns:
+        A Tensor with the shape of `x`.
+
+    Example:
+        >>> round(float(og.silu(1.0)), 4)
+        0.7311
+    """
     return swish(as_float(x, "silu"), 1)
 
 
@@ -61,13 +108,37 @@ def swish(x: Tensor, alpha: float) -> Tensor:
 
 
 def hardsigmoid(x: Operand, slope: float = 1 / 6, offset: float = 0.5) -> Tensor:
-    """clip(slope * x + offset, 0, 1)."""
+    """Compute `clip(slope * x + offset, 0, 1)` for each element.
+
+    Args:
+        x: A Tensor, an array or a number.
+        slope: The derivative between the bounds. The default is PyTorch's, and ONNX's is 0.2.
+        offset: The value at 0.
+
+    Returns:
+        A Tensor with the shape of `x`.
+
+    Example:
+        >>> og.hardsigmoid([-4.0, 0.0, 4.0]).tolist()
+        [0.0, 0.5, 1.0]
+    """
     x = as_float(x, "hardsigmoid")
     return astype(clip(widened(x) * slope + offset, 0, 1), x.dtype)
 
 
 def hardswish(x: Operand) -> Tensor:
-    """x * clip(x + 3, 0, 6) / 6."""
+    """Compute `x * clip(x + 3, 0, 6) / 6` for each element.
+
+    Args:
+        x: A Tensor, an array or a number.
+
+    Returns:
+        A Tensor with the shape of `x`.
+
+    Example:
+        >>> og.hardswish([0.0, 1.5, 4.0]).tolist()
+        [0.0, 1.125, 4.0]
+    """
     x = as_float(x, "hardswish")
     wide = widened(x)
     return astype(wide * (clip(wide + 3, 0, 6) / 6), x.dtype)
@@ -80,12 +151,36 @@ def _over_axis(op: Primitive, x: Operand, axis: int) -> Tensor:
 
 
 def softmax(x: Operand, axis: int = -1) -> Tensor:
-    """exp(x), scaled to add up to 1 along `axis`."""
+    """Compute `exp(x) / sum(exp(x))` along an axis, without overflow.
+
+    Args:
+        x: A Tensor, an array or a number.
+        axis: The axis along which the result adds up to 1.
+
+    Returns:
+        A Tensor with the shape of `x`.
+
+    Example:
+        >>> og.softmax([1000.0, 1000.0, -np.inf]).tolist()
+        [0.5, 0.5, 0.0]
+    """
     return _over_axis(P.Softmax, x, axis)
 
 
 def log_softmax(x: Operand, axis: int = -1) -> Tensor:
-    """The logarithm of softmax, without overflow."""
+    """Compute the logarithm of `softmax(x, axis)`, without overflow or underflow.
+
+    Args:
+        x: A Tensor, an array or a number.
+        axis: The axis of the classes.
+
+    Returns:
+        A Tensor with the shape of `x`.
+
+    Example:
+        >>> og.log_softmax([0.0, -1000.0]).tolist()
+        [0.0, -1000.0]
+    """
     return _over_axis(P.LogSoftmax, x, axis)
 
 
@@ -104,9 +199,21 @@ def layer_norm(
     axis: int | Sequence[int] = -1,
     epsilon: float = 1e-5,
 ) -> Tensor:
-    """Standardise x, then scale by `weight` and shift by `bias`.
+    """Give `x` a mean of 0 and a variance of 1 over some axes, and then scale and shift it.
 
-    An int `axis` is the first of the normalised axes, as in ONNX. A list names them all.
+    Args:
+        x: A float Tensor or array.
+        weight: The factor, which broadcasts against `x`. The default is 1.
+        bias: What is added at the end. The default is 0.
+        axis: The first of the normalised axes, as in ONNX, or a list of them all.
+        epsilon: What is added to the variance before its root is taken.
+
+    Returns:
+        A Tensor with the shape and dtype of `x`.
+
+    Example:
+        >>> og.layer_norm([1.0, 3.0], weight=2, bias=10, epsilon=0).tolist()
+        [8.0, 12.0]
     """
     x = as_float(x, "layer_norm")
     if isinstance(axis, Sequence):

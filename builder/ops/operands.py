@@ -65,7 +65,23 @@ def distinct(function: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
 
 
 def constant(value: Any, dtype: DTypeLike | None = None) -> Tensor:
-    """A Tensor that holds a copy of `value`. Python floats are weakly typed by default."""
+    """Make a Tensor that holds a copy of `value`.
+
+    Functions accept arrays and numbers as they are, so you seldom need this. Unlike `Graph.weight`,
+    a constant has no name and cannot be trained.
+
+    Args:
+        value: A number, nested lists of them, or an array.
+        dtype: By default that of the array. Python floats are weakly typed: they take the dtype of
+            the Tensor that they meet.
+
+    Returns:
+        A Tensor with the shape of `value`.
+
+    Example:
+        >>> og.constant([1, 2], "float64")
+        Tensor(float64 [2])
+    """
     if type(value) in (int, float) and value != 0 and isinstance(dtype, np.dtype):
         return P.Constant(storage=_stored_literal(value, dtype))
     return P.Constant(storage=_stored(value, dtype))
@@ -75,9 +91,14 @@ def _stored(value: Any, dtype: Any) -> ArrayStorage:
     try:
         array = np.array(value, order="C")
     except ValueError as error:
-        raise ShapeError(f"a constant must be a rectangular array: {error}") from None
+        raise ShapeError(
+            f"a constant must be a rectangular array, and this value is none ({error}). Give all "
+            "its rows one length."
+        ) from None
     if array.dtype.kind in "OSUM":
-        raise DTypeError(f"expected a Tensor, a number or an array, not {value!r:.60}.")
+        raise DTypeError(
+            f"cannot compute with {value!r:.60}: expected a Tensor, a number or an array."
+        )
     if array.dtype.kind == "c":
         raise DTypeError(NO_COMPLEX)
     if dtype is not None:
@@ -131,7 +152,7 @@ def _is_symbolic(items: Sequence[Any]) -> bool:
 
 
 def astype(x: Operand, dtype: DTypeLike) -> Tensor:
-    """Convert to another element type."""
+    """Convert `x` to another `dtype`, like `numpy.astype`. Between floats it has a derivative."""
     target = as_dtype(dtype)
     if not isinstance(x, Tensor):
         x = as_tensor(x, target if is_float(target) else None)
@@ -202,7 +223,9 @@ def as_index(index: Operand, what: str) -> Tensor:
     is_empty = isinstance(index, list | tuple) and not index
     index = as_tensor(index, INT64 if is_empty else None)
     if not is_integer(index.dtype):
-        raise DTypeError(f"{what} needs integer indices, not {index.dtype}.")
+        raise DTypeError(
+            f"{what} needs integer indices, not {index.dtype}. Convert them with astype('int64')."
+        )
     return index if index.dtype == INT64 else P.Cast(index, dtype=INT64)
 
 
@@ -228,7 +251,10 @@ def as_axis(axis: int, rank: int) -> int:
     if not isinstance(axis, int | np.integer):
         raise DTypeError(f"an axis must be an int, not {axis!r}.")
     if not -rank <= axis < rank:
-        raise ShapeError(f"axis {axis} is out of range for a Tensor of rank {rank}.")
+        raise ShapeError(
+            f"axis {axis} is out of range for a Tensor of rank {rank}. Axes count from 0, and "
+            "negative ones from the end."
+        )
     return int(axis) % rank
 
 
@@ -239,5 +265,5 @@ def as_axes(axes: Axes, rank: int) -> tuple[int, ...]:
     listed: Any = axes if isinstance(axes, Sequence | np.ndarray) else [axes]
     result = tuple(as_axis(axis, rank) for axis in listed)
     if len(set(result)) < len(result):
-        raise ShapeError(f"the axes {axes} name one axis twice.")
+        raise ShapeError(f"the axes {axes} name one axis twice. List each only once.")
     return result

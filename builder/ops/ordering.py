@@ -36,7 +36,23 @@ def _top_indices(x: Tensor, k: Dim, axis: int, largest: bool) -> Tensor:
 def topk(
     x: Operand, k: Dim | Tensor, axis: int | None = -1, largest: bool = True
 ) -> tuple[Tensor, Tensor]:
-    """The k largest or smallest elements along `axis`, in order, and their indices."""
+    """Find the `k` largest or smallest elements along an axis, like `torch.topk`.
+
+    Args:
+        x: The Tensor to search.
+        k: How many elements to return. It may be a dynamic size.
+        axis: The axis to search along.
+        largest: If false, find the smallest elements.
+
+    Returns:
+        The pair `(values, indices)`, with the most extreme first. Both have the size `k` along
+        `axis`.
+
+    Example:
+        >>> values, indices = og.topk([3.0, 9.0, 5.0], 2)
+        >>> values.tolist(), indices.tolist()
+        ([9.0, 5.0], [1, 2])
+    """
     x, k, axis = as_tensor(x), as_size(k), -1 if axis is None else axis
     if x.ndim == 0:
         _check_count(k, 1, 1, "topk")
@@ -55,19 +71,34 @@ def _sorted(x: Operand, axis: int | None, descending: bool) -> tuple[Tensor, Ten
 
 
 def sort(x: Operand, axis: int | None = -1, descending: bool = False) -> Tensor:
-    """The elements in order along `axis`. Equal elements keep their order."""
+    """Sort `x` along `axis`, like a stable `numpy.sort`. The order rises unless `descending`."""
     return _sorted(x, axis, descending)[0]
 
 
 def argsort(x: Operand, axis: int | None = -1, descending: bool = False) -> Tensor:
-    """The indices that sort x along `axis`."""
+    """Find the indices that sort `x` along `axis`, like a stable `numpy.argsort`."""
     return _sorted(x, axis, descending)[1]
 
 
 def kthvalue(
     x: Operand, k: Dim | Tensor, axis: int | None = -1, keepdims: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """The k-th smallest element along `axis`, counting from 1, and its index."""
+    """Find the k-th smallest element along an axis, like `torch.kthvalue`.
+
+    Args:
+        x: The Tensor to search.
+        k: The rank of the element, where 1 is the smallest.
+        axis: The axis to search along.
+        keepdims: If true, that axis stays with size 1.
+
+    Returns:
+        The pair `(values, indices)`. Among equal elements, the index may be that of any.
+
+    Example:
+        >>> value, index = og.kthvalue([3.0, 9.0, 5.0], 2)
+        >>> float(value), int(index)
+        (5.0, 2)
+    """
     x, k, axis = as_tensor(x), as_size(k), -1 if axis is None else axis
     if x.ndim == 0:
         return topk(x, k, axis)
@@ -85,7 +116,10 @@ def kthvalue(
 def _position_of(op_type: str, x: Operand, axis: int | None, keepdims: bool) -> Tensor:
     x = _comparable(as_tensor(x))
     if x.has_rank and (x.size if axis is None else x.shape[as_axis(axis, x.ndim)]) == 0:
-        raise ShapeError(f"{op_type.lower()} has no elements to choose from in {x!r}.")
+        raise ShapeError(
+            f"{op_type.lower()} has no elements to choose from in {x!r}. Give that axis at least "
+            "one."
+        )
     if axis is None:
         (index,) = constant_op(op_type, flatten(x), axis=0, keepdims=0)
         return reshape(index, [1] * x.ndim) if keepdims else index
@@ -93,10 +127,10 @@ def _position_of(op_type: str, x: Operand, axis: int | None, keepdims: bool) -> 
 
 
 def argmax(x: Operand, axis: int | None = None, keepdims: bool = False) -> Tensor:
-    """The index of the first largest element along `axis`, or in the flattened x."""
+    """Find the index of the first largest element along `axis`, like `numpy.argmax`."""
     return _position_of("ArgMax", x, axis, keepdims)
 
 
 def argmin(x: Operand, axis: int | None = None, keepdims: bool = False) -> Tensor:
-    """The index of the first smallest element along `axis`, or in the flattened x."""
+    """Find the index of the first smallest element along `axis`, like `numpy.argmin`."""
     return _position_of("ArgMin", x, axis, keepdims)

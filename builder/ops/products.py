@@ -18,19 +18,22 @@ from .slicing import embed_axes, slice_axis
 
 
 def matmul(x: Operand, y: Operand) -> Tensor:
-    """The matrix product, with NumPy's batching and its treatment of vectors."""
+    """Compute the matrix product `x @ y`, like `numpy.matmul`. Leading axes broadcast."""
     x, y = common(x, y)
     if x.dtype == BOOL:
-        raise DTypeError("matmul needs numbers, not bool. Convert with astype.")
+        raise DTypeError("matmul needs numbers, not bool. Convert its operands with astype.")
     if x.ndim == 0 or y.ndim == 0:
-        raise ShapeError(f"matmul needs operands of rank 1 or more, not {x!r} and {y!r}. Use *.")
+        raise ShapeError(
+            f"matmul needs operands of rank 1 or more, not {x!r} and {y!r}. To multiply by a "
+            "scalar, use *."
+        )
     result = P.MatMul(with_rank(x, max(x.ndim, 2)), y if y.ndim > 1 else reshape(y, [y.size, 1]))
     added = [axis for axis, operand in ((-2, x), (-1, y)) if operand.ndim == 1]
     return squeeze(result, added) if added else result
 
 
 def dot(x: Operand, y: Operand) -> Tensor:
-    """NumPy's dot: a sum over the last axis of x and the second to last of y."""
+    """Sum products over the last axis of `x` and the last but one of `y`, like `numpy.dot`."""
     x, y = common(x, y)
     if x.ndim == 0 or y.ndim == 0:
         return x * y
@@ -41,9 +44,10 @@ def dot(x: Operand, y: Operand) -> Tensor:
 
 
 def tensordot(x: Operand, y: Operand, axes: int | Sequence[Axes] = 2) -> Tensor:
-    """The sum of products over the last `axes` axes of x and the first of y.
+    """Sum products over some axes of `x` and of `y`, like `numpy.tensordot`.
 
-    A pair of axes, or of lists of them, names those of x and those of y.
+    An int `axes` means the last so many axes of `x` and the first of `y`. A pair of axes, or of
+    lists of them, names those of `x` and those of `y`.
     """
     x, y = common(x, y)
     pair = (range(-axes, 0), range(axes)) if isinstance(axes, int) and axes >= 0 else axes
@@ -60,7 +64,7 @@ def tensordot(x: Operand, y: Operand, axes: int | Sequence[Axes] = 2) -> Tensor:
 
 
 def cross(x: Operand, y: Operand, axis: int = -1) -> Tensor:
-    """The cross product of the vectors of length 3 along `axis`. The other axes broadcast."""
+    """Compute the cross product of the vectors of length 3 along `axis`, like `numpy.cross`."""
 
     def turned(vectors: Tensor) -> tuple[Tensor, Tensor]:
         shape = P.replace_axes(vectors.shape, [as_axis(axis, vectors.ndim)], [3])
@@ -72,13 +76,13 @@ def cross(x: Operand, y: Operand, axis: int = -1) -> Tensor:
 
 
 def outer(x: Operand, y: Operand) -> Tensor:
-    """The products of all pairs of elements, as a matrix."""
+    """Multiply each element of `x` by each of `y`, to give a matrix, like `numpy.outer`."""
     x, y = common(x, y)
     return reshape(x, [x.size, 1]) * reshape(y, [1, y.size])
 
 
 def kron(x: Operand, y: Operand) -> Tensor:
-    """The Kronecker product. The operand of lower rank gets leading axes of size 1."""
+    """Compute the Kronecker product of `x` and `y`, like `numpy.kron`."""
     x, y = common(x, y)
     rank = max(x.ndim, y.ndim)
     left, right, ones = with_rank(x, rank).shape, with_rank(y, rank).shape, (1,) * rank
@@ -87,7 +91,7 @@ def kron(x: Operand, y: Operand) -> Tensor:
 
 
 def diagonal(x: Operand, axis1: int = 0, axis2: int = 1) -> Tensor:
-    """The main diagonal over two axes, as the last axis of the result."""
+    """Take the main diagonal over two axes, like `numpy.diagonal` without its `offset`."""
     x = moveaxis(x, [axis1, axis2], [-2, -1])
     *batch, rows, columns = x.shape
     flat = reshape(x, [*batch, rows * columns])
@@ -95,7 +99,7 @@ def diagonal(x: Operand, axis1: int = 0, axis2: int = 1) -> Tensor:
 
 
 def diag(x: Operand, k: Dim | Tensor = 0) -> Tensor:
-    """The k-th diagonal of a matrix, or the square matrix that has a vector there."""
+    """Take the k-th diagonal of a matrix, or put a vector there, like `numpy.diag`."""
     x, k = as_tensor(x), as_size(k)
     row, column = sizes.maximum(-k, 0), sizes.maximum(k, 0)
     if x.ndim == 2:
@@ -108,23 +112,23 @@ def diag(x: Operand, k: Dim | Tensor = 0) -> Tensor:
 
 
 def trace(x: Operand, axis1: int = 0, axis2: int = 1) -> Tensor:
-    """The sum of the main diagonal over two axes."""
+    """Sum the main diagonal over two axes, like `numpy.trace` without its `offset`."""
     return sum(diagonal(x, axis1, axis2), -1)
 
 
 def _above_diagonal(x: Tensor) -> Tensor:
     if x.ndim < 2:
-        raise ShapeError(f"a triangle needs a matrix, not {x!r}.")
+        raise ShapeError(f"triu and tril need a matrix, not {x!r}. Give it the shape [..., m, n].")
     return iota(x.shape[-1], 1, 2) - iota(x.shape[-2], 0, 2)
 
 
 def triu(x: Operand, k: Dim | Tensor = 0) -> Tensor:
-    """x with zeros below its k-th diagonal."""
+    """Set the elements below the k-th diagonal to 0, like `numpy.triu`."""
     x = as_tensor(x)
     return where(_above_diagonal(x) >= k, x, as_tensor(0, x.dtype))
 
 
 def tril(x: Operand, k: Dim | Tensor = 0) -> Tensor:
-    """x with zeros above its k-th diagonal."""
+    """Set the elements above the k-th diagonal to 0, like `numpy.tril`."""
     x = as_tensor(x)
     return where(_above_diagonal(x) <= k, x, as_tensor(0, x.dtype))

@@ -51,34 +51,34 @@ def _reduce(op: Primitive, x: Operand, axis: Axes, keepdims: bool) -> Tensor:
 
 
 def sum(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """The sum over `axis`, or over all axes."""
+    """Add up the elements over `axis`, or over all axes, like `numpy.sum`."""
     return _reduce(P.ReduceSum, x, axis, keepdims)
 
 
 def prod(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """The product over `axis`, or over all axes. Its derivatives are exact at zeros."""
+    """Multiply the elements over `axis`, like `numpy.prod`. The derivatives are exact at zeros."""
     return _reduce(P.ReduceProd, x, axis, keepdims)
 
 
 def max(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """The largest element over `axis`, or over all axes. Ties split the gradient evenly."""
+    """Find the largest element over `axis`, like `numpy.max`. Ties share the gradient evenly."""
     x = as_tensor(x)
     return astype(_reduce(P.ReduceMax, x, axis, keepdims), x.dtype)
 
 
 def min(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """The smallest element over `axis`, or over all axes. Ties split the gradient evenly."""
+    """Find the smallest element over `axis`, like `numpy.min`. Ties share the gradient evenly."""
     x = as_tensor(x)
     return astype(_reduce(P.ReduceMin, x, axis, keepdims), x.dtype)
 
 
 def any(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """Whether any element is true."""
+    """Tell whether any element over `axis` is true, like `numpy.any`."""
     return sum(astype(as_bool(x, "any"), INT32), axis, keepdims) > 0
 
 
 def all(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """Whether all elements are true."""
+    """Tell whether all elements over `axis` are true, like `numpy.all`."""
     return ~any(~as_bool(x, "all"), axis, keepdims)
 
 
@@ -87,32 +87,63 @@ def _count(x: Tensor, axis: Axes) -> Dim:
 
 
 def mean(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """The mean over `axis`, or over all axes."""
+    """Compute the mean over `axis`, or over all axes, like `numpy.mean`."""
     x = as_float(x, "mean")
     return astype(sum(widened(x), axis, keepdims) / _count(x, axis), x.dtype)
 
 
 def var(x: Operand, axis: Axes = None, ddof: int = 0, keepdims: bool = False) -> Tensor:
-    """The variance, with `ddof` taken from the count as in NumPy."""
+    """Compute the variance over `axis`, like `numpy.var`. The divisor is the count less `ddof`."""
     x = as_float(x, "var")
     centred = widened(x) - mean(widened(x), axis, keepdims=True)
     return astype(sum(centred * centred, axis, keepdims) / (_count(x, axis) - ddof), x.dtype)
 
 
 def std(x: Operand, axis: Axes = None, ddof: int = 0, keepdims: bool = False) -> Tensor:
-    """The standard deviation."""
+    """Compute the standard deviation over `axis`, like `numpy.std`.
+
+    Where all elements are equal, its gradient is 0 and its Hessian is NaN.
+    """
     return sqrt(var(x, axis, ddof, keepdims))
 
 
 def norm(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """The Euclidean norm over `axis`, or over all axes. Its gradient at 0 is 0."""
+    """Compute the Euclidean norm, `sqrt(sum(x * x))`, over some axes.
+
+    At 0 its gradient is 0 and its Hessian is NaN. For other norms, use `numpy.linalg.norm`.
+
+    Args:
+        x: A float Tensor or array.
+        axis: An axis or a list of them. The default is all axes.
+        keepdims: If true, those axes stay with size 1.
+
+    Returns:
+        A Tensor with the other axes of `x`.
+
+    Example:
+        >>> og.norm([[3.0, 4.0], [0.0, 1.0]], axis=1).tolist()
+        [5.0, 1.0]
+    """
     x = as_float(x, "norm")
     wide = widened(x)
     return astype(sqrt(sum(wide * wide, axis, keepdims)), x.dtype)
 
 
 def logsumexp(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    """log(sum(exp(x))) without overflow."""
+    """Compute `log(sum(exp(x)))` without overflow, like `scipy.special.logsumexp`.
+
+    Args:
+        x: A float Tensor or array.
+        axis: An axis or a list of them. The default is all axes.
+        keepdims: If true, those axes stay with size 1.
+
+    Returns:
+        A Tensor with the other axes of `x`.
+
+    Example:
+        >>> round(float(og.logsumexp([1000.0, 1000.0])), 3)
+        1000.693
+    """
     x = as_float(x, "logsumexp")
     wide = widened(x)
     # The result does not depend on the shift, so neither do its derivatives.
@@ -161,7 +192,7 @@ def _along(x: Operand, axis: int | None) -> tuple[Tensor, int]:
 
 
 def cumsum(x: Operand, axis: int | None = None) -> Tensor:
-    """Running sums along `axis`, or along the flattened x."""
+    """Compute running sums along `axis`, or along the flattened `x`, like `numpy.cumsum`."""
     x, axis = _along(x, axis)
     x = astype(x, INT64) if x.dtype == BOOL else x
     return P.CumSum(x, axis=axis, exclusive=False, reverse=False)
@@ -201,12 +232,24 @@ def running(
 
 
 def cumprod(x: Operand, axis: int | None = None) -> Tensor:
-    """Running products along `axis`, or along the flattened x. Derivatives are exact at zeros."""
+    """Compute running products, like `numpy.cumprod`. The derivatives are exact at zeros."""
     x, axis = _along(x, axis)
     return astype(running(multiply, widened(x), axis), x.dtype)
 
 
 def logcumsumexp(x: Operand, axis: int | None = None) -> Tensor:
-    """log(cumsum(exp(x))) along `axis`, or along the flattened x, without overflow or underflow."""
+    """Compute `log(cumsum(exp(x)))` without overflow or underflow, like `torch.logcumsumexp`.
+
+    Args:
+        x: A float Tensor or array.
+        axis: The axis to add along. By default `x` is flattened first.
+
+    Returns:
+        A Tensor with the shape of `x`, or a vector if there is no `axis`.
+
+    Example:
+        >>> og.logcumsumexp([-1000.0, 0.0, 1000.0]).tolist()
+        [-1000.0, 0.0, 1000.0]
+    """
     x, axis = _along(as_float(x, "logcumsumexp"), axis)
     return astype(running(logaddexp, widened(x), axis), x.dtype)

@@ -63,7 +63,7 @@ def slice_axis(x: Tensor, axis: int, start: Dim | None, stop: Dim | None, step: 
     """x[start:stop:step] along one axis, with Python's meaning. All three may be symbolic."""
     length = x.shape[axis]
     if step == 0:
-        raise ShapeError("the step of a slice cannot be 0.")
+        raise ShapeError("the step of a slice cannot be 0. Leave it out to take every element.")
     if not isinstance(step, int):
         return _slice_with_dynamic_step(x, axis, start, stop, step)
     if step < 0:
@@ -123,9 +123,10 @@ def _pad_index(length: Dim, before: Dim, after: Dim, mode: str) -> Tensor:
 
 
 def pad(x: Operand, pad_width: Any, mode: str = "constant", constant_values: Operand = 0) -> Tensor:
-    """Pad by one size, one (before, after) pair, or a pair for each axis, as NumPy does.
+    """Add a margin around `x`, like `numpy.pad`.
 
-    `mode` is "constant", "edge", "reflect" or "wrap".
+    `pad_width` is one size, one pair `(before, after)`, or a pair for each axis. `mode` is
+    "constant", "edge", "reflect" or "wrap".
     """
     x = as_tensor(x)
     if mode not in ("constant", "edge", "reflect", "wrap"):
@@ -136,12 +137,18 @@ def pad(x: Operand, pad_width: Any, mode: str = "constant", constant_values: Ope
     widths = [pair * 2 if len(pair) == 1 else pair for pair in widths]
     widths = widths * x.ndim if len(widths) == 1 else widths
     if len(widths) != x.ndim or any(len(p) != 2 or any(at_least(-1, n) for n in p) for p in widths):
-        raise ShapeError(f"pad needs a pair of sizes of 0 or more for each axis of {x!r}.")
+        raise ShapeError(
+            f"pad needs a pair of sizes of 0 or more for each axis of {x!r}. Write them as in [(1, "
+            "1), (0, 2)], or give one size for all."
+        )
     if mode != "constant":
         for axis, (before, after) in enumerate(widths):
             if (before, after) != (0, 0):
                 if x.shape[axis] == 0:
-                    raise ShapeError(f"the {mode} mode cannot pad an empty axis of {x!r}.")
+                    raise ShapeError(
+                        f"the {mode} mode cannot pad an empty axis of {x!r}. Use the mode "
+                        "'constant'."
+                    )
                 x = take(x, _pad_index(x.shape[axis], before, after, mode), axis)
         return x
     windows = {i: (lo, x.shape[i] + lo + hi, 1) for i, (lo, hi) in enumerate(widths)}
@@ -172,7 +179,7 @@ def split_lengths(x: Tensor, lengths: Sequence[Dim], axis: int) -> list[Tensor]:
 
 
 def split(x: Operand, indices_or_sections: int | Sequence[Dim], axis: int = 0) -> list[Tensor]:
-    """Split into equal sections, or at the given positions, as NumPy does."""
+    """Split `x` into equal sections, or at the given positions, like `numpy.split`."""
     x = as_tensor(x)
     axis = as_axis(axis, x.ndim)
     if isinstance(indices_or_sections, Sequence):
@@ -181,7 +188,10 @@ def split(x: Operand, indices_or_sections: int | Sequence[Dim], axis: int = 0) -
         return [slice_axis(x, axis, start, stop) for start, stop in bounds]
     sections, length = indices_or_sections, x.shape[axis]
     if sections <= 0 or (isinstance(length, int) and length % sections):
-        raise ShapeError(f"cannot split a size of {length} into {sections} equal sections.")
+        raise ShapeError(
+            f"cannot split a size of {length} into {sections} equal sections. Pass the positions "
+            "to split at instead, as a list."
+        )
     # Reshaping fails at run time where a dynamic size does not divide.
     piece = length // sections
     grouped = x.reshape(*x.shape[:axis], sections, piece, *x.shape[axis + 1 :])
@@ -189,7 +199,7 @@ def split(x: Operand, indices_or_sections: int | Sequence[Dim], axis: int = 0) -
 
 
 def unstack(x: Operand, axis: int = 0) -> list[Tensor]:
-    """The slices along `axis`, whose size must be static."""
+    """Split `x` into its slices along `axis`, like `numpy.unstack`. That size must be static."""
     x = as_tensor(x)
     count = x.shape[as_axis(axis, x.ndim)]
     if not isinstance(count, int):
@@ -200,7 +210,7 @@ def unstack(x: Operand, axis: int = 0) -> list[Tensor]:
 
 
 def roll(x: Operand, shift: ShapeLike, axis: Axes = None) -> Tensor:
-    """Move elements `shift` places on along `axis`, or along the flattened x, wrapping round."""
+    """Move the elements `shift` places on along `axis`, wrapping round, like `numpy.roll`."""
     x, shifts = as_tensor(x), as_shape(shift)
     if axis is None:
         return reshape(roll(flatten(x), sum(shifts), 0), x.shape)
@@ -222,7 +232,7 @@ def diff(
     prepend: Operand | None = None,
     append: Operand | None = None,
 ) -> Tensor:
-    """The differences of neighbours along `axis`, taken n times, after joining on both ends."""
+    """Subtract each element from the next along `axis`, `n` times over, like `numpy.diff`."""
     x = as_tensor(x)
     axis = as_axis(axis, x.ndim)
     if not isinstance(n, int) or n < 0:

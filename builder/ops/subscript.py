@@ -72,7 +72,7 @@ def _subscripted(x: Tensor, key: Any) -> Tensor:
     entries = [_as_entry(entry) for entry in (key if isinstance(key, tuple) else (key,))]
     unused = x.ndim - sum(map(_axes_used, entries))
     if unused < 0 or sum(entry is Ellipsis for entry in entries) > 1:
-        raise ShapeError(f"too many indices for {x!r}.")
+        raise ShapeError(f"there are too many indices for {x!r}. Give at most one for each axis.")
 
     axis = 0
     indices: dict[int, Tensor] = {}

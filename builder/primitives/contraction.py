@@ -51,7 +51,7 @@ def _matmul_signature(a: Tensor, b: Tensor) -> Signature:
     if left[-1] != right[-2] and sizes.differ(left[-1], right[-2]):
         raise ShapeError(
             f"cannot multiply matrices of shapes {list(left)} and {list(right)}: the inner sizes "
-            f"{left[-1]} and {right[-2]} differ."
+            f"{left[-1]} and {right[-2]} differ. Transpose or reshape one of them."
         )
     batch = left[:-2] if len(right) == 2 else sizes.broadcast_shapes(left[:-2], right[:-2])
     return a.dtype, (*batch, left[-2], right[-1])
@@ -59,11 +59,17 @@ def _matmul_signature(a: Tensor, b: Tensor) -> Signature:
 
 def _conv_signature(x: Tensor, w: Tensor, window: Window) -> Signature:
     if x.ndim != w.ndim or x.ndim != len(window.strides) + 2:
-        raise ShapeError(f"cannot convolve {x!r} with the kernel {w!r}: the ranks do not fit.")
+        raise ShapeError(
+            f"cannot convolve {x!r} with the kernel {w!r}: the ranks do not fit. Give the image "
+            "the shape [batch, channels, ...], and the kernel as many axes."
+        )
     sizes.agree(x.shape[1], w.shape[1] * window.groups, "the channels of a convolution")
     positions = window.positions(x.shape[2:], w.shape[2:])
     if any(isinstance(size, int) and size < 0 for size in positions):
-        raise ShapeError(f"the kernel {w!r} is larger than the padded image {x!r}.")
+        raise ShapeError(
+            f"the kernel {w!r} is larger than the padded image {x!r}. Add padding, or use a larger "
+            "image."
+        )
     return x.dtype, (x.shape[0], w.shape[0], *positions)
 
 

@@ -93,7 +93,10 @@ class Body:
 def trace(function: Callable[..., Sequence[Tensor]], *params: tuple[Tensor, Any, Any]) -> Body:
     """Run `function` on new placeholders, each given as (a Tensor of its graph, dtype, dims)."""
     if len(scope.traces) >= MAX_NESTING:
-        raise ModelError(f"subgraphs are nested more than {MAX_NESTING} deep, which is the limit.")
+        raise ModelError(
+            f"subgraphs are nested more than {MAX_NESTING} deep, which is the limit. Merge some "
+            "loops, or choose with og.where in place of og.cond."
+        )
     start = next_serial()
     placeholders = tuple(placeholder(*param) for param in params)
     scope.traces += ({},)
@@ -119,7 +122,10 @@ def _if_signature(*inputs: Tensor, branches: tuple[Body, Body]) -> list[Signatur
     dtypes = [[result.dtype for result in branch.results] for branch in branches]
     if dtypes[0] != dtypes[1]:
         shown = [", ".join(map(str, each)) for each in dtypes]
-        raise DTypeError(f"one branch gives ({shown[0]}) and the other ({shown[1]}).")
+        raise DTypeError(
+            f"one branch gives ({shown[0]}) and the other ({shown[1]}). Both must return as many "
+            "values, of the same dtypes. Convert with astype."
+        )
     return [
         (a.dtype, _common_dims(then.outer_dims(a), otherwise.outer_dims(b)))
         for a, b in zip(then.results, otherwise.results, strict=True)

@@ -100,7 +100,9 @@ NO_FORWARD_MODE = (
 
 def _rebind_pullback(node: Node, inputs: Tensors) -> Tensors:
     if scope.interpreter is not None and scope.interpreter.is_final:
-        raise NotDifferentiableError(f"no tangent can pass {node.origin.op}: {NO_FORWARD_MODE}")
+        raise NotDifferentiableError(
+            f"cannot differentiate {node.origin.op} in forward mode: {NO_FORWARD_MODE}"
+        )
     return node.op.bind(inputs, node.attrs)
 
 

@@ -182,8 +182,8 @@ def stated_signatures(form: Form, inputs: Sequence[Tensor]) -> list[Signature] |
         return None
     if any(form.outputs[len(stated) :]):
         raise ShapeError(
-            f"{form.op_type} has {len(form.outputs)} outputs here, and `shapes` of its rule "
-            f"states {len(stated)}."
+            f"{form.op_type} has {len(form.outputs)} outputs here, and `shapes` of its rule states "
+            f"{len(stated)}. Return one entry for each output."
         )
     return list(compress(stated, form.outputs))
 

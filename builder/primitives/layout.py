@@ -64,7 +64,10 @@ def _concat_signature(*parts: Tensor, axis: int) -> Signature:
     shape = list(parts[0].shape)
     for part in parts[1:]:
         if part.ndim != len(shape):
-            raise ShapeError(f"concatenate needs equal ranks, not {parts[0]!r} and {part!r}.")
+            raise ShapeError(
+                f"concatenate needs equal ranks, not {parts[0]!r} and {part!r}. Add an axis to the "
+                "smaller one, as in x[None]."
+            )
         for i, size in enumerate(part.shape):
             shape[i] = size if i == axis else sizes.agree(shape[i], size, "concatenate")
     lengths = [part.shape[axis] for part in parts]

@@ -269,7 +269,10 @@ def _loop_transpose(node: Node, cts: Tangents, linear: Sequence[bool]) -> Tangen
     body, count, trips = parts.body, len(parts.state), parts.steps.shape[0]
     captures = list(compress(parts.captures, parts.inputs(linear).captures))
     if not P.is_counted(parts.go, body):
-        raise NotDifferentiableError("a derivative rule may not pass a tangent to a while loop.")
+        raise NotDifferentiableError(
+            "a derivative rule may not pass a tangent to a while loop. Give the loop a fixed "
+            "number of steps, with og.scan."
+        )
     _, ct_final, ct_stacked, ct_history = parts.outputs(cts)
 
     # A state with no cotangent gets no zeros either, as they could meet an infinite slope.

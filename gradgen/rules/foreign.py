@@ -158,7 +158,9 @@ def fitted(given: object, like: Tensor, what: str) -> Tensor:
         try:
             return ops.broadcast_to(given, like.shape)
         except ShapeError:
-            raise ShapeError(f"{what} returns {given!r} for {like!r}.") from None
+            raise ShapeError(
+                f"{what} returns {given!r} for {like!r}. Return a Tensor of that shape and dtype."
+            ) from None
     return given
 
 
@@ -169,7 +171,8 @@ def _by_user_rule(node: Node, inputs: Tensors, outputs: Tensors, tangents: Tange
     if stated is not None:
         if [dtype for dtype, _ in stated] != [y.dtype for y in outputs]:
             raise NotDifferentiableError(
-                "its dtypes were not known when it was loaded. Load again."
+                "its dtypes were not known when it was loaded. Load the model again, now that the "
+                "rule is registered."
             )
         _declare_ranks(outputs, [dims for _, dims in stated])
         pairs = zip(results, stated, strict=True)

@@ -157,7 +157,9 @@ def sparse_jacobian(
 @overload
 def sparse_jacobian(y: Many, x: Many, *, mode: Mode = ..., chunk_size: int | None = ...) -> Any: ...
 def sparse_jacobian(y: Many, x: Many, *, mode: Mode = "auto", chunk_size: int | None = None) -> Any:
-    """The first derivatives of y in x that can be other than zero, for any inputs and weights.
+    """Compute the Jacobian of `y` with respect to `x` as a sparse matrix.
+
+    It holds the entries that can be other than zero for some inputs and weights.
 
     Args:
         y: A float Tensor of static sizes. A list gives a result for each entry.
@@ -186,7 +188,9 @@ def sparse_hessian(y: Tensor, x: Tensor, *, chunk_size: int | None = ...) -> Spa
 @overload
 def sparse_hessian(y: Many, x: Many, *, chunk_size: int | None = ...) -> Any: ...
 def sparse_hessian(y: Many, x: Many, *, chunk_size: int | None = None) -> Any:
-    """The second derivatives of `sum(y)` in x that can be other than zero, in both triangles.
+    """Compute the Hessian of `sum(y)` with respect to `x` as a sparse matrix.
+
+    It holds the entries of both triangles that can be other than zero for some inputs and weights.
 
     Args:
         y: A float Tensor of static sizes. A list gives a result for each entry.

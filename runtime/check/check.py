@@ -116,7 +116,7 @@ def check(
     order: int = 2,
     provider: str = "auto",
 ) -> Report:
-    """Check the exported derivatives of y in x against finite differences.
+    """Compare the exported derivatives of `y` with respect to `x` with finite differences.
 
     While stderr is a terminal, a line there shows the progress.
 
@@ -141,7 +141,10 @@ def check(
     """
     ys, xs = float_tensors(y, "y"), list(dict.fromkeys(float_tensors(x, "x")))
     if not ys or not xs:
-        raise Error("check needs at least one Tensor for y and one for x.")
+        raise Error(
+            "check needs at least one Tensor for y and one for x. Pass the result and then its "
+            "argument, as in og.check(y, x)."
+        )
     if not isinstance(order, int | np.integer) or not 1 <= order <= MAX_ORDER:
         raise Error(f"order must be an int from 1 to the limit of {MAX_ORDER}, not {order!r:.60}.")
     # An operator without a derivative is the first thing to hear of, before any feeds.

@@ -140,7 +140,10 @@ def made_up(inputs: Sequence[Tensor], ys: Sequence[Tensor], trial: Trial) -> Ite
     for tensor in inputs:
         is_plain = is_float(tensor.dtype) or is_integer(tensor.dtype) or tensor.dtype == BOOL
         if not is_plain or not tensor.has_rank:
-            raise FeedError(f"cannot make up values for the input {tensor!r}. Give feeds.")
+            raise FeedError(
+                f"cannot make up values for the input {tensor!r}. Give feeds (--inputs on the "
+                "command line)."
+            )
     free = _free_sizes(inputs)
     has_integers = any(is_integer(tensor.dtype) for tensor in inputs)
     settings = _settings(inputs, ys)

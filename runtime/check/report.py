@@ -48,7 +48,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Report:
-    """The result of `og.check`. Print it for a table."""
+    """The result of `og.check`. Print it for a table with a row for each order and size."""
 
     provider: str
     rows: tuple[Row, ...]
@@ -56,6 +56,7 @@ class Report:
 
     @property
     def passed(self) -> bool:
+        """Whether every order was shown to be right."""
         return all(row.problem is None for row in self.rows)
 
     @property

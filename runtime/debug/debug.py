@@ -108,7 +108,10 @@ def debug(
     """
     ys, xs = float_tensors(y, "y"), list(dict.fromkeys(float_tensors(x, "x")))
     if not ys or not xs:
-        raise Error("debug needs at least one Tensor for y and one for x.")
+        raise Error(
+            "debug needs at least one Tensor for y and one for x. Pass the result and then its "
+            "argument, as in og.debug(y, x)."
+        )
     chosen, graph = choose_provider(provider), graph_of([*ys, *xs], "debug")
     declared = graph.inputs if graph else {}
     program, notes = Program([*ys, *grad(ys, xs)], chosen), []

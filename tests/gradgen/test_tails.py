@@ -77,7 +77,7 @@ def test_a_step_that_a_derivative_went_around_is_refused(provider):
     x = og.Graph().input("x", "float32", [])
     p = og.sigmoid(x)
     y = og.log(p)
-    with pytest.raises(og.Error, match=r"ends in Log.*List it in `x`"):
+    with pytest.raises(og.Error, match=r"ends in Log.*Include the value in that earlier call"):
         og.grad(og.grad(y, x), p)
     with pytest.raises(og.Error, match="cannot be replaced"):
         og.substitute(og.jvp(y, x, 1), {p: 0.5})

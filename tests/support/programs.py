@@ -307,7 +307,7 @@ class Program:
             tensor = getattr(og, kind)(y.tensor, x.tensor, *(s.tensor for s in seeds), **options)
         except og.Error as error:
             # An earlier derivative may have gone around the intermediate value.
-            if which < 2 or "took that function as a whole" not in str(error):
+            if which < 2 or "used its own formula" not in str(error):
                 raise
             del self.variables[which]
             return self._derivative(y, order)

@@ -100,4 +100,6 @@ def _custom(node: Node, inputs: Tangents, count: Dim) -> Tensors:
 
 @batch_rule(P.Pullback)
 def _pullback(node: Node, inputs: Tangents, count: Dim) -> None:
-    raise NotDifferentiableError(f"no tangent can pass {node.origin.op}: {P.NO_FORWARD_MODE}")
+    raise NotDifferentiableError(
+        f"cannot differentiate {node.origin.op} in forward mode: {P.NO_FORWARD_MODE}"
+    )
