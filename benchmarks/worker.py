@@ -12,7 +12,10 @@ from pathlib import Path
 
 import numpy as np
 
-THREADS = 2
+# One thread and CPU time, for a machine that has other work. `run.py --cpu-time` sets it.
+IS_CPU_TIME = bool(os.environ.get("BENCHMARK_CPU_TIME"))
+THREADS = 1 if IS_CPU_TIME else 2
+clock = time.process_time if IS_CPU_TIME else time.perf_counter
 TURN_SECONDS = 0.25
 MODULES = ("mlp", "potential", "networks", "training", "operators", "growth")
 
@@ -84,11 +87,11 @@ def main(index, engine, folder):
     print("ready", file=answers)
     for _ in sys.stdin:
         run()
-        times, end = [], time.perf_counter() + TURN_SECONDS
-        while not times or time.perf_counter() < end:
-            start = time.perf_counter()
+        times, end = [], clock() + TURN_SECONDS
+        while not times or clock() < end:
+            start = clock()
             run()
-            times.append(time.perf_counter() - start)
+            times.append(clock() - start)
         print(json.dumps({"times": times, "mb": resident_mb("VmHWM") - baseline}), file=answers)
 
 

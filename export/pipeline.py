@@ -21,6 +21,7 @@ from .passes.kernel import Kernel
 from .passes.lower import LOWERINGS
 from .passes.memory.recomputation import recomputed
 from .passes.rewriter import Rewriter, Rules
+from .passes.tune.loops import with_loops_merged
 from .target import Target
 
 _NO_WORK = P.Transpose, P.Expand, P.Cast, P.Fused, P.Onnx
@@ -209,6 +210,8 @@ def prepare(outputs: Sequence[Tensor], inputs: Sequence[Tensor], target: Target)
         first.stand_in(tensor)
     first.run(nodes, first.env)
     results = [first.env.get(output, output) for output in outputs]
+    if not recomputing and any(node.op is P.Loop for node in P.with_bodies(nodes)):
+        results = with_loops_merged(results, target, first.names)
     changed = True
     # Lowering comes last, since it hides from the tunings what they look for.
     for rules in (TUNINGS, LOWERINGS):

@@ -25,9 +25,16 @@ class Shared(NamedTuple):
     tensor: Tensor
 
 
+class Lengths(NamedTuple):
+    """In the result of a batching rule: a vector of which only each item's length is known."""
+
+    lengths: Tensor
+
+
+BatchedOutput: TypeAlias = Tensor | Shared | Lengths | None
 # (node, each input with the batch along a new axis 0 or None if it has none, the batch size) to
-# the batched outputs. None asks for a loop over the items.
-BatchRule: TypeAlias = Callable[[Node, Any, Dim], Tensor | Sequence[Tensor | Shared | None] | None]
+# the batched outputs. None for the result, or for an output in use, asks for a loop over the items.
+BatchRule: TypeAlias = Callable[[Node, Any, Dim], Tensor | Sequence[BatchedOutput] | None]
 
 BATCH: dict[Primitive, BatchRule] = {}
 JVP: dict[Primitive, JvpRule] = {}

@@ -1,18 +1,19 @@
 """Apply a graph to many values at once. The batch is always axis 0."""
 
 from collections.abc import Container, Mapping, Sequence
+from itertools import compress
 
 from ...builder import ops
 from ...builder import primitives as P
 from ...builder.errors import UnknownRankError
 from ...builder.ir.interpreter import Env, Interpreter
 from ...builder.ir.node import Node, reapply
-from ...builder.ir.sizes import Dim, leaves_of
+from ...builder.ir.sizes import Dim, leaves_of, maximum
 from ...builder.ir.tensor import Tensor
-from ...builder.ir.values import shape_of
+from ...builder.ir.values import elements, shape_of
 from ...builder.ir.walk import Older, ancestors
 from ...builder.substitution import Substitution
-from ..registry import BATCH, Shared, Tangent, Tangents
+from ..registry import BATCH, BatchedOutput, Lengths, Shared, Tangent, Tangents
 
 
 class Ragged(Exception):
@@ -85,9 +86,9 @@ class Batching(Interpreter):
         inputs = list(map(self._batches.get, node.inputs))
         rule = BATCH.get(node.op, broadcasting if node.op.elementwise else None)
         results = rule(node, inputs, self._count) if rule else None
-        if results is None:
-            results = self._one_by_one(node, inputs, wanted)
         listed = [results] if isinstance(results, Tensor) else results
+        if listed is None or any(result is None for result in compress(listed, wanted)):
+            listed = self._one_by_one(node, inputs, wanted)
         return [self._item(*pair) for pair in zip(node.outputs, listed, strict=True)]
 
     def _has_own_sizes(self, y: Tensor) -> bool:
@@ -95,10 +96,15 @@ class Batching(Interpreter):
         defining = (leaf.tensor for leaf in leaves_of(y.shape))
         return any(t.node is y.node or t in self._batches for t in defining)
 
-    def _item(self, y: Tensor, result: Tensor | Shared | None) -> Tensor:
+    def _item(self, y: Tensor, result: BatchedOutput) -> Tensor:
         if isinstance(result, Shared):
             return result.tensor
         if result is None:
+            return y
+        if isinstance(result, Lengths):
+            length = item_of(result.lengths)
+            y = P.placeholder(y, dims=(maximum(elements(length)[0], 0),))
+            self._batches[y] = self._batches[length] = result.lengths
             return y
         if not result.has_rank:
             raise Ragged

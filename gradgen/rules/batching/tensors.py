@@ -1,11 +1,13 @@
 """Batching the primitives that move, index, reduce and multiply."""
 
+import math
 from typing import Any
 
 from ....builder import ops
 from ....builder import primitives as P
+from ....builder.dtypes import INT64
 from ....builder.ir.node import Node, Tensors
-from ....builder.ir.sizes import Dim, product
+from ....builder.ir.sizes import Atom, Derived, Dim, Leaf, atoms_of, leaves_of, product, terms_of
 from ....builder.ir.tensor import Tensor
 from ....builder.ir.values import elements, sizes_tensor
 from ...registry import Shared, Tangents, batch_rule
@@ -21,7 +23,35 @@ def _require_shared(sizes: Tangents) -> None:
         raise Ragged
 
 
-@batch_rule(P.Sizes, P.Iota, P.Contents)
+_SIZE_FUNCTIONS = {"floordiv": ops.floor_divide, "min": ops.minimum, "max": ops.maximum}
+
+
+@batch_rule(P.Sizes)
+def _size_as_number(node: Node, inputs: Tangents, count: Dim) -> Tensor:
+    """A scalar, such as the number of steps that a loop has taken, may differ between items."""
+    if not node.attrs["scalar"]:
+        raise Ragged
+    given, values = dict(zip(node.inputs, inputs, strict=True)), dict[Atom, Any]()
+
+    def evaluated(size: Dim) -> Any:
+        return sum(k * math.prod(values[a] for a in atoms) for atoms, k in terms_of(size))
+
+    for atom in atoms_of(node.attrs["sizes"]):
+        if isinstance(atom, Leaf) and (many := given[atom.tensor]) is not None:
+            if atom.is_dim:
+                raise Ragged
+            column = ops.reshape(many, [count, atom.tensor.size])[:, atom.index]
+            values[atom] = ops.astype(column, INT64)
+        elif isinstance(atom, Derived) and atom.kind in _SIZE_FUNCTIONS:
+            values[atom] = _SIZE_FUNCTIONS[atom.kind](*map(evaluated, atom.args))
+        elif any(given[leaf.tensor] is not None for leaf in leaves_of([atom.size()])):
+            raise Ragged
+        else:
+            values[atom] = ops.as_tensor(atom.size())
+    return ops.broadcast_to(evaluated(*node.attrs["sizes"]), [count])
+
+
+@batch_rule(P.Iota, P.Contents)
 def _ragged(node: Node, inputs: Tangents, count: Dim) -> None:
     raise Ragged
 
