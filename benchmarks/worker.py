@@ -17,7 +17,7 @@ IS_CPU_TIME = bool(os.environ.get("BENCHMARK_CPU_TIME"))
 THREADS = 1 if IS_CPU_TIME else 2
 clock = time.process_time if IS_CPU_TIME else time.perf_counter
 TURN_SECONDS = 0.25
-MODULES = ("mlp", "potential", "networks", "training", "operators", "growth")
+MODULES = ("mlp", "potential", "networks", "modules", "training", "operators", "growth")
 
 
 def workloads():
@@ -37,6 +37,8 @@ def import_engine(workload, engine):
             importlib.import_module(name)
     else:
         for name in ["jax"] if engine == "jax" else ["onnxruntime", "onnxgrad"]:
+            importlib.import_module(name)
+        for name in workload.own_imports:
             importlib.import_module(name)
 
 
@@ -75,6 +77,7 @@ def main(index, engine, folder):
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     workload = workloads()[index]
+    workload.folder = folder
     import_engine(workload, engine)
     feeds = workload.feeds()
     baseline = resident_mb("VmRSS")

@@ -11,8 +11,10 @@ class Workload:
     group = "main"
     peers = ("torch", "torch.compile", "onnx-ad")
     tolerance = 2e-4
-    # What PyTorch's side imports, which does not count as its memory.
-    torch_imports = ()
+    # What PyTorch's side imports and what ours does, which does not count as their memory.
+    torch_imports = own_imports = ()
+    # In a worker, where `write` has put the files.
+    folder = None
 
     def feeds(self):
         """The input arrays by name."""

@@ -4,11 +4,16 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
-from ..builder.errors import DTypeError, UnknownNameError, suggestion
+from ..builder.errors import DTypeError, Error, UnknownNameError, suggestion
 from .providers import import_onnxruntime
 
 # An onnxruntime.SessionOptions, or a mapping of its attributes and of dotted configuration keys.
 SessionOptions: TypeAlias = Any
+
+
+def check_threads(threads: int | None) -> None:
+    if threads is not None and (type(threads) is not int or threads < 1):
+        raise Error(f"threads must be an int of 1 or more, or None, not {threads!r:.60}.")
 
 
 def _from_mapping(wishes: Mapping[str, Any]) -> Any:

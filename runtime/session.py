@@ -14,7 +14,7 @@ from .device import HOST, DeviceArray, Place, copied_to, is_numpy_native, shared
 from .errors import FeedError, ProviderError, RunError, reason
 from .feeds import Signature, Slot, converted
 from .memory import first_run_options, trim_heap
-from .options import SessionOptions, session_options
+from .options import SessionOptions, check_threads, session_options
 from .providers import NAMES, Provider, choose_provider, open_session
 from .source import OUTPUT_SUFFIX, Model, Source, as_source
 
@@ -80,8 +80,7 @@ class Session:
         tf32: bool = False,
         session_options: SessionOptions | None = None,
     ) -> None:
-        if threads is not None and (type(threads) is not int or threads < 1):
-            raise Error(f"threads must be an int of 1 or more, or None, not {threads!r:.60}.")
+        check_threads(threads)
         self.provider: Provider = choose_provider(provider, device_id)
         self._options = _Options(provider, device_id, threads, tf32, session_options)
         self._place = HOST if self.provider == "cpu" else Place(self.provider, device_id)
