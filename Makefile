@@ -5,7 +5,7 @@ PYTEST := $(BIN)/pytest
 
 HOSTS := web view oldest-runtime floors pythons ray gpu-wheel large-model install array-api
 
-.PHONY: demo test lint sweep differential operators bench test-peers $(HOSTS:%=test-%)
+.PHONY: demo test lint docs sweep differential operators bench test-peers $(HOSTS:%=test-%)
 .PHONY: test-cuda test-cuda-stand-in cuda-kernels test-webgpu test-webgpu-models
 
 $(VENV)/.has-%: pyproject.toml
@@ -34,6 +34,9 @@ lint: $(VENV)/.has-dev
 	cp -rp builder gradgen export runtime build/lint/onnxgrad/
 	$(BIN)/mypy build/lint/onnxgrad
 	PYTHONPATH=build/lint $(BIN)/lint-imports --no-cache
+
+docs: $(VENV)/.has-docs
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs/site . build/docs
 
 OPERATOR_TESTS := tests/builder/importer tests/builder/test_operators.py \
 	tests/builder/test_paddle_operators.py tests/gradgen/test_every_operator.py tests/gradgen/test_linalg.py

@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 from onnxgrad.runtime.providers import cuda_problem, webgpu_problem
@@ -35,6 +37,11 @@ def pytest_sessionstart(session):
 
 def pytest_collectstart(collector):
     reseed(collector.name)
+
+
+def pytest_collection_finish():
+    # Otherwise every full collection walks all the cases of all tests again.
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -1,5 +1,7 @@
 """A stage as a function that PyTorch's autograd can differentiate, to any order."""
 
+from __future__ import annotations
+
 from typing import Any, NamedTuple
 
 import torch

@@ -1,5 +1,7 @@
 """An ONNX model as a `torch.nn.Module`."""
 
+from __future__ import annotations
+
 import functools
 import os
 from collections.abc import Mapping

@@ -123,10 +123,16 @@ def check(model, feeds, name, items, slopes):
 KEYS = [key for key in MAKERS if not any(word in key[1] for word in UNREPEATABLE)]
 
 
-@pytest.mark.parametrize("count", [1, pytest.param(8, marks=pytest.mark.sweep)])
-def test_the_transforms_agree_with_the_gradient(count):
+@pytest.mark.parametrize(
+    ("keys", "count"),
+    [
+        pytest.param(KEYS[::5], 1, id="sample"),
+        pytest.param(KEYS, 8, id="all", marks=pytest.mark.sweep),
+    ],
+)
+def test_the_transforms_agree_with_the_gradient(keys, count):
     compared = 0
-    for key in KEYS:
+    for key in keys:
         for drawn in itertools.islice(draws(key), count):
             try:
                 check(*drawn)
@@ -135,4 +141,4 @@ def test_the_transforms_agree_with_the_gradient(count):
                 raise
             compared += 1
     # The others have no float input or no float output.
-    assert compared > 0.7 * count * len(KEYS)
+    assert compared > 0.7 * count * len(keys)
