@@ -12,7 +12,18 @@ import typer
 
 from ..builder.errors import Error
 from ..builder.files.in_use import protecting_reads
-from . import casadi, debugging, demo, derivatives, explaining, inspection, running, train, viewing
+from . import (
+    casadi,
+    debugging,
+    demo,
+    derivatives,
+    explaining,
+    finetuning,
+    inspection,
+    running,
+    train,
+    viewing,
+)
 from .terminal import complain, say, warn
 
 app = typer.Typer(
@@ -33,6 +44,7 @@ for _command in (
     derivatives.laplacian,
     explaining.explain,
     casadi.casadi,
+    finetuning.train,
     train.train_step,
     running.run,
     running.check,

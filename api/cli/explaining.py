@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from .. import explain as methods
+from .._preprocessing import Pixels
 from ..builder import ops
 from ..builder.errors import Error
 from ..builder.graph import Graph
@@ -18,7 +19,7 @@ from ..gradgen.analysis.outputs import head_of, prediction_of
 from ..runtime.session import Session
 from .derivatives import Prefix, Request, extending
 from .feeds import Inputs, read_feeds, slots_of
-from .heat_maps import Picture, Pixels, Text
+from .heat_maps import Picture, Text
 from .options import Model, Of, Output, StraightThrough, Target, TargetName, Wrt
 from .selection import chosen_outputs, floats, listing
 from .terminal import progress, say, warn

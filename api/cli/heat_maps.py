@@ -1,16 +1,23 @@
 """For `onnxgrad explain`: a picture or a text as feeds, and its attributions as a heat map."""
 
 import html
-import importlib
-import json
 import math
 from collections.abc import Mapping, Sequence
-from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from .._preprocessing import (
+    PREPROCESSOR,
+    Pixels,
+    beside,
+    colour_axis,
+    load_tokenizer,
+    open_picture,
+    pillow,
+    scaling_of,
+)
 from ..builder import primitives as P
 from ..builder.dtypes import Array, is_integer
 from ..builder.errors import Error
@@ -24,37 +31,9 @@ from ..gradgen.analysis.features import channel_axis
 from .derivatives import Request
 from .selection import listing
 
-
-class Pixels(StrEnum):
-    imagenet = "imagenet"
-    unit = "0..1"
-    signed = "-1..1"
-    raw = "0..255"
-
-
-# The mean and the standard deviation of pixels from 0 to 255.
-_SCALINGS: dict[Pixels, tuple[Any, Any]] = {
-    Pixels.imagenet: ((123.675, 116.28, 103.53), (58.395, 57.12, 57.375)),
-    Pixels.unit: (0, 255),
-    Pixels.signed: (127.5, 127.5),
-    Pixels.raw: (0, 1),
-}
 # From no heat to most.
 _COLOURS = np.array([(0, 0, 40), (90, 20, 120), (210, 50, 60), (250, 160, 20), (255, 255, 190)])
 _LONGEST_SIDE, _DYNAMIC_SIDE = 800, 224
-
-
-def _library(module: str, package: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError:
-        raise Error(f"this heat map needs {package}. Install it: pip install {package}") from None
-
-
-def _beside(model: Path, name: str) -> Path | None:
-    """Hugging Face keeps ONNX files in a folder below the one with their settings."""
-    folders = [model.parent, *([model.parent.parent] if model.parent.name == "onnx" else [])]
-    return next((folder / name for folder in folders if (folder / name).is_file()), None)
 
 
 def _inputs_of(value: Tensor) -> list[Tensor]:
@@ -86,43 +65,16 @@ class Picture(_Subject):
     def __init__(self, path: Path, pixels: Pixels | None, model: Path, heat_map: Path) -> None:
         note_read(path, "the picture")
         super().__init__(heat_map)
-        self._pil = _library("PIL.Image", "pillow")
+        self._pil = pillow()
         self._format = self._pil.registered_extensions().get(heat_map.suffix.lower())
         if self._format not in self._pil.SAVE:
             raise Error(
                 f"a picture's heat map is a picture, so {heat_map.name!r} must end in .png."
             )
-        try:
-            with self._pil.open(path) as opened:
-                self._photo = _library("PIL.ImageOps", "pillow").exif_transpose(opened)
-                self._photo.load()
-        except (OSError, ValueError, self._pil.DecompressionBombError) as error:
-            raise Error(f"cannot read the picture {str(path)!r}: {error}.") from None
-        if self._photo.mode.startswith(("I", "F")):
-            raise Error(f"{str(path)!r} has more than 8 bits for each pixel. Convert it to 8 bits.")
-        self._scaling = _SCALINGS[pixels] if pixels else self._configured(model)
+        self._photo = open_picture(path, str(path))
+        self._scaling = scaling_of(pixels, beside(model, PREPROCESSOR))
         self._channels: int | None = None
         self._attribution = 0
-
-    def _configured(self, model: Path) -> tuple[Any, Any]:
-        choices = f"Choose --pixels from {', '.join(Pixels)}."
-        path = _beside(model, "preprocessor_config.json")
-        if path is None:
-            raise Error(
-                "an ONNX file does not say how its pixels are scaled, and no "
-                f"preprocessor_config.json lies beside it. {choices} Models of torchvision and "
-                "most of timm take imagenet."
-            )
-        try:
-            config = json.loads(path.read_bytes())
-            unit = (
-                1 / config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1
-            )
-            if not config.get("do_normalize", True):
-                return 0, unit
-            return np.multiply(config["image_mean"], unit), np.multiply(config["image_std"], unit)
-        except (ValueError, KeyError, TypeError, AttributeError, ZeroDivisionError):
-            raise Error(f"{str(path)!r} gives no image_mean and image_std. {choices}") from None
 
     def feeds(
         self, request: Request, output: Path, is_layer: bool, given: Mapping[str, Any]
@@ -136,10 +88,7 @@ class Picture(_Subject):
                 f"its inputs are {listing(list(map(repr, request.graph.inputs.values())))}."
             )
         ((x, self._attribution),) = images.items()
-        fitting = [axis for axis in (1, 3) if x.shape[axis] in (1, 3)]
-        axis = fitting[0] if len(fitting) == 1 else channel_axis(x, request.ys)
-        if axis not in (1, 3) or x.shape[axis] not in (1, 3):
-            raise Error(f"--picture needs an input with 1 or 3 channels, and {x!r} is none.")
+        axis = colour_axis(x, request.ys)
         if not is_layer:
             explained = request.xs[self._attribution]
             self._channels = axis if explained is x else channel_axis(explained, request.ys)
@@ -147,12 +96,7 @@ class Picture(_Subject):
         height, width = (n if isinstance(n, int) else _DYNAMIC_SIDE for n in sides)
         self._aspect = width / height
         resized = self._photo.convert("RGB" if x.shape[axis] == 3 else "L").resize((width, height))
-        mean, deviation = self._scaling
-        scaled = (np.asarray(resized).reshape(height, width, -1) - np.asarray(mean)) / deviation
-        if scaled.shape[2] != x.shape[axis]:
-            raise Error(
-                f"{x!r} has one channel, and its pixels are scaled as three. Choose other --pixels."
-            )
+        scaled = self._scaling.applied(resized, x)
         feeds = {str(x.name): _batch_of_one(x, np.moveaxis(scaled, 2, axis - 1))}
         _require_fed(request, {**feeds, **given})
         return feeds
@@ -200,15 +144,7 @@ class Text(_Subject):
             raise Error(
                 f"the heat map of a text is a web page, so {heat_map.name!r} must end in .html."
             )
-        kind = _library("tokenizers", "tokenizers").Tokenizer
-        path = _beside(model, "tokenizer.json") if tokenizer is None else Path(tokenizer)
-        if path is None:
-            raise Error("no tokenizer.json lies beside the model. Give --tokenizer FOLDER or NAME.")
-        path = path / "tokenizer.json" if path.is_dir() else path
-        try:
-            own = kind.from_file(str(path)) if path.exists() else kind.from_pretrained(tokenizer)
-        except Exception as error:  # The library raises no class of its own.
-            raise Error(f"cannot load the tokenizer {tokenizer or str(path)!r}: {error}") from None
+        own = load_tokenizer(tokenizer, model)
         own.no_padding()
         own.no_truncation()
         self._text, self._encoded = text, own.encode(text)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from enum import StrEnum
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
@@ -10,6 +10,7 @@ from .. import train
 from ..builder.errors import Error
 from ..builder.graph import Graph
 from ..builder.ir.tensor import Tensor
+from ..train._choices import chosen_adapters, chosen_optimizer
 from ..train._files import check_step_path
 from . import options
 from .selection import chosen_outputs, listing
@@ -22,6 +23,7 @@ class LossName(StrEnum):
     cross_entropy = "cross-entropy"
     binary_cross_entropy = "binary-cross-entropy"
     causal_lm = "causal-lm"
+    ctc = "ctc"
     output = "output"
 
 
@@ -31,24 +33,43 @@ class OptimizerName(StrEnum):
     adamw = "adamw"
 
 
-def _optimizer(name: OptimizerName, **given: Any) -> train.SGD | train.Adam:
-    kind = {"sgd": train.SGD, "adam": train.Adam, "adamw": train.AdamW}[name]
-    settings = {key: value for key, value in given.items() if value is not None}
-    for key in settings:
-        if not hasattr(kind, key):
-            raise Error(f"{name} has no --{key}. Leave it out, or choose another --optimizer.")
-    optimizer: train.SGD | train.Adam = kind(**settings)
-    return optimizer
+# `train` takes these too.
+Of = Annotated[
+    str | None, Option(metavar="Y", help="The prediction. Default: the only float output.")
+]
+Trainable = Annotated[
+    list[str] | None,
+    Option(metavar="W", help="A weight or a glob. Repeats. Default without --lora: all."),
+]
+Lora = Annotated[
+    list[str] | None,
+    Option(metavar="MODULE", help="Train an adapter on these linear layers. Repeats."),
+]
+Rank = Annotated[int | None, Option(help="For --lora. Default: 8.")]
+Alpha = Annotated[float | None, Option(help="For --lora. Default: 16.")]
+Frozen = Annotated[
+    list[str] | None, Option(metavar="W", help="A weight or a glob not to train. Repeats.")
+]
+Rule = Annotated[OptimizerName, Option(help="The update rule.")]
+WeightDecay = Annotated[float | None, Option(help="Default: 0.01 for adamw, else 0.")]
+Momentum = Annotated[float | None, Option(help="For sgd. Default: 0.")]
+Nesterov = Annotated[bool, Option("--nesterov", help="For sgd with momentum.")]
+Betas = Annotated[
+    tuple[float, float] | None, Option(help="For adam and adamw. Default: 0.9 0.999.")
+]
+Eps = Annotated[float | None, Option(help="For adam and adamw. Default: 1e-8.")]
+ClipNorm = Annotated[float | None, Option(help="Limit the joint norm of the gradients.")]
+Accumulate = Annotated[
+    int, Option(metavar="N", help="Update every Nth step, as one large batch would.")
+]
+WarmupSteps = Annotated[int, Option(help="Updates over which the rate rises from 0.")]
+TotalSteps = Annotated[int | None, Option(help="Updates until a cosine has brought the rate to 0.")]
+Recompute = Annotated[
+    bool, Option("--recompute", help="Save memory by computing activations twice.")
+]
 
 
-def _adapters(targets: list[str] | None, **given: Any) -> list[train.LoRA]:
-    settings = {key: value for key, value in given.items() if value is not None}
-    if settings and not targets:
-        raise Error(f"--{next(iter(settings))} belongs to --lora. Add that, or leave it out.")
-    return [train.LoRA(targets, **settings)] if targets else []
-
-
-def _prediction(graph: Graph, of: str | None) -> Tensor:
+def prediction(graph: Graph, of: str | None) -> Tensor:
     chosen = chosen_outputs(graph, None if of is None else [of])
     if len(chosen) > 1:
         raise Error(f"--of {of!r} matches {listing(list(chosen))}. Choose one of them.")
@@ -63,53 +84,33 @@ def train_step(
         LossName,
         Option(help="How to compare --of with a new input, `target`. `output`: --of is the loss."),
     ],
-    of: Annotated[
-        str | None, Option(metavar="Y", help="The prediction. Default: the only float output.")
-    ] = None,
-    trainable: Annotated[
-        list[str] | None,
-        Option(metavar="W", help="A weight or a glob. Repeats. Default without --lora: all."),
-    ] = None,
-    lora: Annotated[
-        list[str] | None,
-        Option(metavar="MODULE", help="Train an adapter on these linear layers. Repeats."),
-    ] = None,
-    rank: Annotated[int | None, Option(help="For --lora. Default: 8.")] = None,
-    alpha: Annotated[float | None, Option(help="For --lora. Default: 16.")] = None,
-    frozen: Annotated[
-        list[str] | None, Option(metavar="W", help="A weight or a glob not to train. Repeats.")
-    ] = None,
-    optimizer: Annotated[OptimizerName, Option(help="The update rule.")] = OptimizerName.adam,
+    of: Of = None,
+    trainable: Trainable = None,
+    lora: Lora = None,
+    rank: Rank = None,
+    alpha: Alpha = None,
+    frozen: Frozen = None,
+    optimizer: Rule = OptimizerName.adam,
     learning_rate: Annotated[
         float, Option("--learning-rate", "--lr", help="The default for the input of this name.")
     ] = 1e-3,
-    weight_decay: Annotated[float | None, Option(help="Default: 0.01 for adamw, else 0.")] = None,
-    momentum: Annotated[float | None, Option(help="For sgd. Default: 0.")] = None,
-    nesterov: Annotated[bool, Option("--nesterov", help="For sgd with momentum.")] = False,
-    betas: Annotated[
-        tuple[float, float] | None, Option(help="For adam and adamw. Default: 0.9 0.999.")
-    ] = None,
-    eps: Annotated[float | None, Option(help="For adam and adamw. Default: 1e-8.")] = None,
-    clip_norm: Annotated[
-        float | None, Option(help="Limit the joint norm of the gradients.")
-    ] = None,
-    accumulate: Annotated[
-        int, Option(metavar="N", help="Update every Nth step, as one large batch would.")
-    ] = 1,
-    warmup_steps: Annotated[int, Option(help="Updates over which the rate rises from 0.")] = 0,
-    total_steps: Annotated[
-        int | None, Option(help="Updates until a cosine has brought the rate to 0.")
-    ] = None,
-    recompute: Annotated[
-        bool, Option("--recompute", help="Save memory by computing activations twice.")
-    ] = False,
+    weight_decay: WeightDecay = None,
+    momentum: Momentum = None,
+    nesterov: Nesterov = False,
+    betas: Betas = None,
+    eps: Eps = None,
+    clip_norm: ClipNorm = None,
+    accumulate: Accumulate = 1,
+    warmup_steps: WarmupSteps = 0,
+    total_steps: TotalSteps = None,
+    recompute: Recompute = False,
     class_axis: Annotated[int, Option(help="The axis of the classes, for cross-entropy.")] = -1,
     target: options.Target = options.TargetName.portable,
     straight_through: options.StraightThrough = False,
 ) -> None:
     """Write one training step as an ONNX file, and its first state beside it."""
-    rule = _optimizer(
-        optimizer,
+    rule = chosen_optimizer(
+        optimizer.value,
         learning_rate=learning_rate,
         weight_decay=weight_decay,
         momentum=momentum,
@@ -117,10 +118,10 @@ def train_step(
         betas=betas,
         eps=eps,
     )
-    adapters = _adapters(lora, rank=rank, alpha=alpha)
+    adapters = chosen_adapters(lora, rank=rank, alpha=alpha)
     check_step_path(output, model)
     graph = options.read_graph(model, straight_through)
-    value = None if of is None and loss is LossName.causal_lm else _prediction(graph, of)
+    value = None if of is None and loss is LossName.causal_lm else prediction(graph, of)
     is_loss = loss is LossName.output
     with progress(f"Writing {output}"):
         step = train.save_step(

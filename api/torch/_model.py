@@ -30,7 +30,7 @@ from ..train._weights.matching import MismatchError
 from ..train._weights.placing import separate, stored_tensor, stored_tensors
 from ..train._weights.selection import select
 from ..train._weights.stand_ins import named_weight, stand_ins
-from ..train._write_back import _fitted, _write
+from ..train._write_back import _fitted, write_with_numbers
 
 
 class Model:
@@ -153,7 +153,7 @@ class Model:
                 )
         model = ModelProto.FromString(self._source.content())
         try:
-            _write(model, self._source.folder, self._numbers(model, given), output)
+            write_with_numbers(model, self._source.folder, self._numbers(model, given), output)
         except MismatchError as cause:
             raise ModelError(f"cannot write the parameters into the model: {cause}.") from None
 

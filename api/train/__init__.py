@@ -1,7 +1,8 @@
 """Training on stock ONNX Runtime: losses, optimizers, the step file and its driver."""
 
+from ._finetune.main import finetune
 from ._lora.adapters import LoRA
-from ._losses import binary_cross_entropy, causal_lm, cross_entropy, l1, mse
+from ._losses import binary_cross_entropy, causal_lm, cross_entropy, ctc, l1, mse
 from ._optimizers import SGD, Adam, AdamW
 from ._step import SavedStep, save_step
 from ._trainer import Trainer
@@ -16,6 +17,8 @@ __all__ = [
     "binary_cross_entropy",
     "causal_lm",
     "cross_entropy",
+    "ctc",
+    "finetune",
     "l1",
     "mse",
     "save_step",

@@ -121,9 +121,10 @@ def _checksum(arrays: Mapping[str, Array]) -> str:
     return f"{crc:08x}"
 
 
-def _serialized(arrays: Mapping[str, Array], header: Header) -> bytes:
+def _serialized(arrays: Mapping[str, Array], header: Header, progress: str = "") -> bytes:
     contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    return safetensors.numpy.save(contiguous, {_KEY: _encoded(header, crc32=_checksum(arrays))})
+    notes = _encoded(header, crc32=_checksum(arrays), progress=progress)
+    return safetensors.numpy.save(contiguous, {_KEY: notes})
 
 
 def state_path(step: PathLike) -> Path:
@@ -222,10 +223,19 @@ def read_step(model: ModelProto, path: PathLike) -> Step:
     return Step(Path(path).absolute(), header, parts, settings, layout)
 
 
-def write_state(path: PathLike, arrays: Mapping[str, Array], header: Header) -> None:
+def write_state(path: PathLike, arrays: Mapping[str, Array], header: Header, progress: str = "") -> None:
     refuse_replacing(writable_path(path), "trained weights and their sums", "a first state")
     with replacing(path) as (file,):
-        file.write(_serialized(arrays, header))
+        file.write(_serialized(arrays, header, progress))
+
+
+def progress_in(path: PathLike) -> str:
+    """What `finetune` has noted in a state, of how far it has come."""
+    try:
+        with safetensors.safe_open(os.fspath(path), "np") as file:
+            return str(_decoded((file.metadata() or {}).get(_KEY, ""), path)[1].get("progress", ""))
+    except safetensors.SafetensorError as error:
+        raise _damaged(path, error) from None
 
 
 def read_state(path: PathLike) -> tuple[Header, dict[str, Array]]:

@@ -11,7 +11,7 @@ from ._losses import IGNORED, shaped
 from ._state import step_input
 
 
-def _tokens(graph: Graph) -> Tensor:
+def token_input(graph: Graph) -> Tensor | None:
     """The input that has a batch and a sequence as its first axes."""
     for name in ("input_ids", "inputs_embeds"):
         if name in graph.inputs:
@@ -19,10 +19,7 @@ def _tokens(graph: Graph) -> Tensor:
     for tensor in graph.inputs.values():
         if is_integer(tensor.dtype) and tensor.has_rank and tensor.ndim == 2:
             return tensor
-    raise Error(
-        "causal_lm needs an input of token ids, [batch, tokens], and the model's inputs are "
-        f"{', '.join(map(repr, graph.inputs))}. Use the loss cross_entropy."
-    )
+    return None
 
 
 def _needs_padding_on_the_right(logits: Tensor) -> bool:
@@ -32,7 +29,11 @@ def _needs_padding_on_the_right(logits: Tensor) -> bool:
 
 def language_inputs(graph: Graph, logits: Tensor, labels: Tensor) -> dict[Tensor, Tensor]:
     """What takes the place of each input, `labels` included, when whole sequences are fed."""
-    tokens = _tokens(graph)
+    if (tokens := token_input(graph)) is None:
+        raise Error(
+            "causal_lm needs an input of token ids, [batch, tokens], and the model's inputs are "
+            f"{', '.join(map(repr, graph.inputs))}. Use the loss cross_entropy."
+        )
     shape = tokens.shape[:2]
     supplied = {
         cache.past: ops.zeros(cache.empty_shape(shape[0]), cache.past.dtype)

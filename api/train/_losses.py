@@ -1,5 +1,7 @@
 """Losses. Each is a mean, and is computed in float32 or better."""
 
+import math
+
 from ..builder import ops
 from ..builder import primitives as P
 from ..builder.dtypes import FLOAT32, INT64, is_float, is_integer
@@ -14,6 +16,8 @@ from ..builder.ops import Operand
 IGNORED = -100
 # The name of the node that fails. ONNX Runtime quotes it, in whatever language drives the step.
 BAD_LABEL = "a label is out of range"
+# Stands for the logarithm of 0. With -inf, a sum of impossible paths would have no derivative.
+_IMPOSSIBLE = -1e30
 
 
 def shaped(target: Tensor, shape: Shape, loss: str) -> Tensor:
@@ -124,3 +128,69 @@ def causal_lm(logits: Operand, target: Operand) -> Tensor:
     # Shifting the labels spares a copy of the logits.
     padded = ops.pad(labels, [(0, 0), (0, 1)], constant_values=IGNORED)
     return cross_entropy(x, ops.narrow(padded, 1, 1, x.shape[1]))
+
+
+@ops.distinct
+def ctc(
+    logits: Operand, target: Operand, blank: int = 0, *, lengths: Operand | None = None
+) -> Tensor:
+    """Compute the connectionist temporal classification loss of a text or speech recogniser.
+
+    As in `torch.nn.functional.ctc_loss`, each row's loss is divided by its number of labels before
+    the mean is taken.
+
+    Args:
+        logits: The scores of the classes, of shape [batch, frames, classes].
+        target: Class indices of shape [batch, labels], padded on the right with -100.
+        blank: The class that stands for no label. A negative one counts from the end.
+        lengths: How many frames of each row count, of shape [batch]. The default is all.
+
+    Returns:
+        A scalar. It is infinite if a row has too few frames for its labels.
+
+    Example:
+        >>> loss = og.train.ctc(np.zeros((1, 2, 2), "f"), [[1, -100]])
+        >>> round(float(og.Session({"p": og.exp(-loss)}).run()["p"]), 2)
+        0.75
+    """
+    x, labels = ops.widened(ops.as_float(logits, "ctc")), ops.as_tensor(target)
+    if x.ndim != 3:
+        raise ShapeError(f"ctc needs logits of shape [batch, frames, classes], not {x!r}.")
+    if not is_integer(labels.dtype) or labels.ndim != 2:
+        raise DTypeError(f"ctc needs class indices of shape [batch, labels], not {labels!r}.")
+    (rows, frames, classes), longest = x.shape, labels.shape[1]
+    labels = shaped(ops.astype(labels, INT64), (rows, longest), "ctc")
+    blanks = ops.zeros([rows, 1], INT64) + (blank + classes if blank < 0 else blank)
+    is_label = labels != IGNORED
+    count = ops.sum(ops.astype(is_label, INT64), 1, keepdims=True)
+    # A blank among the labels, or a label after the padding, is as wrong as one out of range.
+    is_wrong = (labels == blanks) | (ops.iota(longest) >= count)
+    labels = ops.where(is_label, ops.where(is_wrong, -1, labels), blanks)
+    # A path runs through these states: a blank before, between and after the labels.
+    pairs = ops.stack([ops.broadcast_to(blanks, labels.shape), labels], 2)
+    states = ops.concatenate([ops.reshape(pairs, [rows, 2 * longest]), blanks], 1)
+    states, width = _in_range(states, classes), 2 * longest + 1
+
+    def delayed(values: Tensor, by: int, fill: float) -> Tensor:
+        return ops.narrow(ops.pad(values, [(0, 0), (by, 0)], constant_values=fill), 1, 0, width)
+
+    index = ops.broadcast_to(ops.expand_dims(states, 1), [rows, frames, width])
+    scores = ops.maximum(ops.take_along_axis(ops.log_softmax(x, 2), index, 2), _IMPOSSIBLE)
+    impossible = ops.astype(ops.constant(_IMPOSSIBLE), x.dtype)
+    # It may skip a blank only between two labels that differ.
+    skipping = ops.where(states != delayed(states, 2, -1), 0, impossible)
+    ends = None if lengths is None else shaped(ops.as_tensor(lengths), (rows,), "ctc")[:, None]
+
+    def advance(sums: Tensor, frame: tuple[Tensor, Tensor]) -> tuple[Tensor, None]:
+        ways = [sums, delayed(sums, 1, _IMPOSSIBLE), delayed(sums, 2, _IMPOSSIBLE) + skipping]
+        new = ops.logsumexp(ops.stack(ways), 0) + frame[0]
+        return new if ends is None else ops.where(
+            ops.astype(frame[1], ends.dtype) < ends, new, sums
+        ), None
+
+    start = ops.broadcast_to(ops.where(ops.iota(width) == 0, 0, impossible), [rows, width])
+    sums, _ = ops.scan(advance, start, (ops.moveaxis(scores, 1, 0), ops.iota(frames)))
+    is_last = (ops.iota(width) == 2 * count) | (ops.iota(width) == 2 * count - 1)
+    losses = -ops.logsumexp(ops.where(is_last, sums, impossible), 1)
+    losses = ops.where(losses > -_IMPOSSIBLE / 2, math.inf, losses)
+    return ops.mean(losses / ops.astype(ops.maximum(count[:, 0], 1), x.dtype))

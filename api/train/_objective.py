@@ -1,6 +1,7 @@
 """From a loss, or its name, to the number that a step minimises."""
 
 from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 
 from ..builder import ops
 from ..builder.dtypes import INT64, is_float, tangent_dtype
@@ -14,10 +15,23 @@ from . import _losses
 from ._language import language_inputs
 from ._state import step_input
 
-LOSSES = ("mse", "l1", "cross_entropy", "binary_cross_entropy", "causal_lm")
+LOSSES = ("mse", "l1", "cross_entropy", "binary_cross_entropy", "causal_lm", "ctc")
+_Named: TypeAlias = dict[str, Tensor]
 
 
-def _prediction(graph: Graph, of: str | Tensor | None, loss: str) -> Tensor:
+class Staged(NamedTuple):
+    """A loss that `finetune` finishes once the adapters are in, so that it can map over a batch."""
+
+    # The loss of one run of the model, which shows what can be trained.
+    value: Tensor
+    parts: _Named
+    # From the parts and the updated statistics to the loss, other outputs, and the statistics.
+    finish: Callable[[_Named, _Named], tuple[Tensor, _Named, _Named]]
+    # The outputs of the step. The others are for `evaluate` alone.
+    in_step: tuple[str, ...]
+
+
+def prediction_in(graph: Graph, of: str | Tensor | None, loss: str) -> Tensor:
     if of is not None:
         return of if isinstance(of, Tensor) else graph[of]
     floats = results_of(graph)
@@ -36,7 +50,7 @@ def _fed(shape: Shape) -> list[int | None]:
     return [size if isinstance(size, int) else None for size in shape]
 
 
-def _logits(prediction: Tensor, loss: str, class_axis: int) -> tuple[Tensor, int]:
+def logits_of(prediction: Tensor, loss: str, class_axis: int) -> tuple[Tensor, int]:
     """What the loss takes, which for probabilities is the logits behind them, and their axis."""
     found = prediction_of(prediction)
     if found.meaning != "probabilities":
@@ -73,14 +87,17 @@ def _named_loss(
 ) -> tuple[Tensor, dict[Tensor, Tensor]]:
     if name not in LOSSES:
         raise Error(f"there is no loss {name!r}. {suggestion(name, LOSSES)}")
-    prediction = _prediction(graph, of, name)
+    prediction = prediction_in(graph, of, name)
     target = f"target_{prediction.name}" if "target" in graph else "target"
     if name not in ("mse", "l1"):
-        prediction, class_axis = _logits(prediction, name, class_axis)
+        prediction, class_axis = logits_of(prediction, name, class_axis)
     if name == "causal_lm":
         labels = step_input(graph, target, INT64, [None, None])
         prediction = ops.given_rank(prediction, 3)
         return _losses.causal_lm(prediction, labels), language_inputs(graph, prediction, labels)
+    if name == "ctc":
+        labels = step_input(graph, target, INT64, [None, None])
+        return _losses.ctc(ops.moveaxis(prediction, class_axis, -1), labels), {}
     shape = prediction.shape
     if name == "cross_entropy":
         axis = ops.as_axis(class_axis, len(shape))

@@ -3,7 +3,8 @@
 import math
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from onnx import ModelProto
@@ -37,6 +38,16 @@ def open_step(path: PathLike) -> tuple[Source, ModelProto]:
         raise ModelError(f"a step is given by its path, not as a {type(path).__name__}.")
     source = as_source(path, "portable")
     return source, source.structure()
+
+
+@contextmanager
+def naming_bad_labels() -> Iterator[None]:
+    try:
+        yield
+    except RunError as error:
+        if found := re.search(f"Name:'({BAD_LABEL}[^'_]*)", str(error)):
+            raise FeedError(f"{found[1]}, or -100 to leave an entry out.") from None
+        raise
 
 
 class StepSession(Session):
@@ -73,10 +84,6 @@ class StepSession(Session):
     ) -> dict[str, Array]:
         """Run on checked feeds, with some outputs into these arrays. Returns what is no state."""
         names = [name for name in self.output_names if name in into or not name.startswith(NEXT)]
-        try:
+        with naming_bad_labels():
             results = self._run_bound(feeds, names, self.provider, into)
-        except RunError as error:
-            if found := re.search(f"Name:'({BAD_LABEL}[^'_]*)", str(error)):
-                raise FeedError(f"{found[1]}, or -100 to leave an entry out.") from None
-            raise
         return {name: result.numpy() for name, result in results.items() if name not in into}

@@ -23,12 +23,14 @@ from ..export.target import TargetName
 from ..gradgen.analysis.parameters import Arrays, Parameter, linear_layers, storage_of
 from ..gradgen.derivatives import grad
 from ._accumulation import Gradients, gradients_by_term
+from ._evaluation import add_evaluation, in_inference_mode
 from ._files import Header, Parts, check_step_path, state_path, write_step
 from ._lora.adapters import Adapter, Adapting, LoRA, factor_names, new_adapters, root_module
 from ._names import NEXT, RATE, is_weight
-from ._objective import objective
+from ._objective import Staged, objective
 from ._obstacles import naming_unread_operators
 from ._optimizers import Adam, Optimizer
+from ._quantised import float_copy, with_float_copies
 from ._shortcuts import with_shortcuts
 from ._state import State, step_input
 from ._statistics import with_statistics
@@ -92,7 +94,9 @@ def _carry_weights(
     for name, array in arrays.by_name.items():
         storage, holder = storage_of(array), match.source(array)
         is_own = array is holder and array.graph is graph
-        if name in changing and (array.dtype in HALVES or not is_own):
+        if name in changing and not is_float(array.dtype):
+            state.add(name, float_copy(trained[name]))
+        elif name in changing and (array.dtype in HALVES or not is_own):
             # Small updates would be lost in 16 bits.
             dtype = FLOAT32 if array.dtype in HALVES else array.dtype
             master = state.add(name, storage.array().astype(dtype, copy=False))
@@ -173,6 +177,17 @@ def _parts(adapters: Mapping[str, Adapter], root: str, records: list[Record]) ->
     return Parts(alphas, root, bool(products) and all(are_conv1d), records)
 
 
+def _finished(
+    staged: Staged | None, tensors: Sequence[Tensor], outputs: list[str], statistics: list[str]
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Name the tensors, which are the loss, the other outputs and then the statistics."""
+    loss, shown = tensors[0], dict(zip(outputs, tensors[1:], strict=False))
+    updated = dict(zip(statistics, tensors[1 + len(outputs) :], strict=True))
+    if staged is not None:
+        loss, shown, updated = staged.finish(shown, updated)
+    return {"loss": loss, **shown}, updated
+
+
 def save_step(
     model: Graph | str | os.PathLike[str] | bytes | ModelProto,
     path: str | os.PathLike[str],
@@ -229,19 +244,21 @@ def save_step(
     check_step_path(path, model)
     optimizer = Adam() if optimizer is None else optimizer
     update = Update(optimizer, clip_norm, accumulate, warmup_steps, total_steps)
-    extra = _checked_outputs(outputs)
+    given: object = loss
+    staged = given if isinstance(given, Staged) else None
+    extra = _checked_outputs(staged.parts if staged else outputs)
     graph = model if isinstance(model, Graph) else load(model)
     listed = list(trainable) if isinstance(trainable, list | tuple) else [trainable]
     loras = [each for each in listed if isinstance(each, LoRA)]
 
     with naming_unread_operators(graph):
         with originating(Origin("Loss", "loss")):
-            value, supplied = objective(graph, loss, of, class_axis)
+            value, supplied = objective(graph, staged.value if staged else loss, of, class_axis)
             value, *shown = _substituted([value, *extra.values()], supplied)
         weights = weights_by_name(graph, [value, *shown])
         arrays = Arrays(weights, [value])
         patterns: list[Any] = [each for each in listed if not isinstance(each, LoRA)]
-        trained, skipped, held = select(arrays, value, patterns, frozen, may_be_empty=bool(loras))
+        trained, skipped, held = select(arrays, value, patterns, frozen, bool(loras))
         (tracked, *shown), updated = with_statistics([value, *shown], arrays.by_name)
         if tracked is not value:
             value, arrays = tracked, Arrays(weights, [tracked])
@@ -252,6 +269,7 @@ def save_step(
     state, changing = State(graph), {*trained, *statistics}
     taken = {*graph.inputs, *arrays.by_name}
     _check_names(taken, [name for name in changing if not is_weight(name)], {})
+    _check_names(taken, ["loss"], extra)
     records = _records(graph, arrays, value, changing, trained, adapters)
     parts = _parts(adapters, root_module(layers), records)
     stand_ins = _carry_weights(graph, arrays, changing, trained, state)
@@ -262,8 +280,16 @@ def save_step(
     }
     rate = step_input(graph, RATE, FLOAT32, ())
     tensors = Adapting([value, *shown, *statistics.values()], adapters, factors, rate > 0).outputs
-    value, *tensors = with_shortcuts(_substituted(tensors, stand_ins))
-    for name, new in zip(statistics, tensors[len(extra) :], strict=True):
+    quantised = {n: state.inputs[n] for n, p in trained.items() if not is_float(p.tensor.dtype)}
+    tensors = _substituted(with_float_copies(tensors, quantised, trained), stand_ins)
+    inferred = in_inference_mode(_substituted(tensors[: 1 + len(extra)], {rate: ops.constant(0.0)}))
+    with originating(Origin("Loss", "loss")):
+        evaluated, _ = _finished(staged, inferred, list(extra), [])
+        computed, updated = _finished(staged, tensors, list(extra), list(statistics))
+    computed = {n: t for n, t in computed.items() if not staged or n in staged.in_step}
+    value, *tensors = with_shortcuts([*computed.values(), *updated.values()])
+    extra = dict(zip(list(computed)[1:], tensors, strict=False))
+    for name, new in zip(updated, tensors[len(extra) :], strict=True):
         statistics[name] = ops.astype(new, state.inputs[name].dtype)
 
     parameters = {name: state.inputs[name] for name in (*trained, *factors)}
@@ -277,7 +303,7 @@ def save_step(
     results = {"loss": value, **reported}
     reserved = [RATE, *results, *carried, *(n for n in state.inputs if n not in changing)]
     _check_names(taken, reserved, extra)
-    results |= dict(zip(extra, tensors, strict=False)) | carried
+    results |= extra | carried
     known = {rate, *state.inputs.values()}
     leaves = (n.outputs[0] for n in ancestors(results.values()) if n.op is P.Input)
     batch = [tensor for tensor in leaves if tensor not in known]
@@ -285,6 +311,8 @@ def save_step(
     identity = fingerprint(graph, weights, changing, parts.alphas, matrices)
     header = Header(identity, float(optimizer.learning_rate))
     step = assemble(results, [*batch, rate, *state.inputs.values()], target)
+    model_state = [x for name, x in state.inputs.items() if is_weight(name)]
+    add_evaluation(step, assemble(evaluated, [*batch, *model_state], target))
     write_step(step, state.first, header, parts, update.settings, path)
     return SavedStep(
         Path(path),

@@ -1,5 +1,6 @@
 """A driver for a step file."""
 
+import functools
 import math
 import os
 import sys
@@ -16,6 +17,7 @@ from ..builder.errors import DTypeError, Error
 from ..runtime.device import DeviceArray
 from ..runtime.errors import FeedError
 from ..runtime.options import SessionOptions
+from ._evaluation import EvaluationSession, evaluation_in, gains_from_constants
 from ._files import PathLike, read_state, read_step, write_state
 from ._lora.writing import write_peft_folder
 from ._names import (
@@ -32,7 +34,7 @@ from ._names import (
 from ._optimizers import check_range
 from ._resuming import fitted
 from ._seeds import random_nodes
-from ._session import StepSession, open_step
+from ._session import StepSession, naming_bad_labels, open_step
 from ._write_back import write_back
 
 Batch: TypeAlias = Mapping[str, Any]
@@ -40,7 +42,10 @@ _MOST_LISTED = 5
 
 
 @contextmanager
-def _progress(total: int | None, shown: bool) -> Iterator[Callable[[float], None]]:
+def progress_bar(
+    title: str, total: int | None, shown: bool, done: int = 0, is_kept: bool = True
+) -> Iterator[Callable[[float | None], None]]:
+    """On a terminal, show a bar. The function that this yields moves it on, and shows a loss."""
     if not (shown and sys.stderr and sys.stderr.isatty()):
         yield lambda loss: None
         return
@@ -48,15 +53,23 @@ def _progress(total: int | None, shown: bool) -> Iterator[Callable[[float], None
 
     terminal = console.Console(stderr=True)
     columns = [
-        progress.TextColumn("Training"),
+        progress.TextColumn(title),
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
         progress.TimeRemainingColumn(elapsed_when_finished=True),
-        progress.TextColumn("loss {task.fields[loss]:.4g}"),
+        progress.TextColumn("{task.description}"),
     ]
-    with progress.Progress(*columns, console=terminal, refresh_per_second=4) as bar:
-        task = bar.add_task("", total=total, loss=math.nan)
-        yield lambda loss: bar.update(task, advance=1, loss=loss)
+    with progress.Progress(
+        *columns,
+        console=terminal,
+        refresh_per_second=4,
+        transient=not is_kept,
+        speed_estimate_period=600,
+    ) as bar:
+        task = bar.add_task("", total=total, completed=done)
+        yield lambda loss: bar.update(
+            task, advance=1, description="" if loss is None else f"loss {loss:.4g}"
+        )
 
 
 class Trainer:
@@ -113,6 +126,18 @@ class Trainer:
             threads=threads,
             session_options=session_options,
         )
+        self._evaluation = evaluation_in(model)
+        self._open_evaluation = functools.partial(
+            EvaluationSession,
+            source,
+            provider=provider,
+            device_id=device_id,
+            threads=threads,
+            session_options=session_options,
+        )
+        # Opened when it is first needed, and again after a step if the weights are built into it.
+        self._evaluating: EvaluationSession | None = None
+        self._is_built_in = False
         self._lock = threading.RLock()
         self._in_place, self._is_spoilt = in_place, False
         # Each step reads `_state` and writes `_next`, and then the two trade places.
@@ -165,10 +190,33 @@ class Trainer:
         return self._session.run_into(feeds, {NEXT + name: array for name, array in into.items()})
 
     def evaluate(self, batch: Batch) -> dict[str, Array]:
-        """`loss` and any other outputs by name, as `step` would give them. Changes nothing."""
+        """Run the forward pass alone, without dropout and with the stored statistics.
+
+        Args:
+            batch: An array for each of the step's batch inputs, by name.
+
+        Returns:
+            `loss`, and the `outputs` that the step was written with, by name. Nothing changes.
+        """
         with self._lock:
-            outputs = self._run(self._feeds(batch, 0), {})
-        return {name: array for name, array in outputs.items() if name not in (ACCEPTED, FINITE)}
+            feeds = self._feeds(batch, 0)
+            if self._evaluation is None:
+                # The step file of an earlier release can only be run as a whole.
+                outputs = self._run(feeds, {})
+                return {n: array for n, array in outputs.items() if n not in (ACCEPTED, FINITE)}
+            if self._evaluating is None:
+                sizes = {
+                    n: t.itemsize * math.prod(s)
+                    for n, (t, s) in self._step.layout.items()
+                    if is_weight(n)
+                }
+                self._is_built_in = self.provider == "cpu" and gains_from_constants(
+                    self._evaluation, sizes
+                )
+                built_in = self.weights() if self._is_built_in else {}
+                self._evaluating = self._open_evaluation(self._evaluation, built_in)
+            with naming_bad_labels():
+                return self._evaluating.run({n: feeds[n] for n in self._evaluating.input_names})
 
     def step(
         self, batch: Batch, learning_rate: float | None = None, *, update: bool = False
@@ -196,6 +244,8 @@ class Trainer:
             if update and PENDING in feeds:
                 self._require_format_2("update early")
                 feeds = {**feeds, PENDING: np.array(self._step.settings.accumulate, np.int64)}
+            if self._is_built_in:
+                self._evaluating = None
             self._is_spoilt = self._in_place
             try:
                 outputs = self._run(feeds, self._next)
@@ -258,7 +308,7 @@ class Trainer:
         if total is None and hasattr(batches, "__len__"):
             total = batches.__len__()
         losses = []
-        with _progress(total, progress) as advance:
+        with progress_bar("Training", total, progress) as advance:
             for batch in batches:
                 with self._lock:
                     rate = learning_rate(self.steps) if callable(learning_rate) else learning_rate
@@ -268,13 +318,18 @@ class Trainer:
 
     def save(self, path: PathLike) -> None:
         """Write the state, from which `Trainer(step, path)` goes on exactly."""
+        self._save(path, "")
+
+    def _save(self, path: PathLike, progress: str) -> None:
         check_range("learning_rate", self.learning_rate)
         with self._lock:
             self._require_sound()
             header = self._step.header._replace(
                 learning_rate=float(self.learning_rate), other_runs=max(self._runs - self.steps, 0)
             )
-            write_state(path, {name: array.numpy() for name, array in self._state.items()}, header)
+            write_state(
+                path, {name: array.numpy() for name, array in self._state.items()}, header, progress
+            )
 
     def write_model(self, model: PathLike, path: PathLike) -> None:
         """Copy the inference model in the file `model` to `path`, with the trained weights.

@@ -10,7 +10,7 @@ from typing import BinaryIO
 import numpy as np
 from onnx import ModelProto, TensorProto, numpy_helper
 
-from ..builder.dtypes import HALVES, Array, tangent_dtype
+from ..builder.dtypes import HALVES, Array, is_float, tangent_dtype
 from ..builder.errors import Error, ModelError
 from ..builder.files.external import DataFolder, external_tensors, point_at
 from ..builder.files.reading import read
@@ -24,6 +24,7 @@ from ._files import PathLike, Step, metadata_of, refuse_replacing, set_metadata
 from ._format_1 import records_of_format_1, structures_in_format_1
 from ._lora.adapters import factor_names
 from ._lora.writing import Merging, earlier_adapters
+from ._quantised import requantised
 from ._weights.identity import numbers_digest
 from ._weights.matching import Found, MismatchError, Target, Written
 from ._weights.placing import separate, stored_tensor, stored_tensors
@@ -129,6 +130,8 @@ def _changing_aliases(aliases: Mapping[str, str], found: Mapping[str, Found]) ->
 
 
 def _fitted(name: str, array: Array, old: Storage) -> Array:
+    if "int" in old.dtype.name and is_float(array.dtype):
+        return requantised(array, old.array())
     if array.dtype not in (old.dtype, tangent_dtype(old.dtype)):
         raise MismatchError(f"its {name!r} is {old.dtype}, and the trained one is {array.dtype}")
     with np.errstate(over="ignore"):
@@ -190,7 +193,7 @@ def _new_numbers(
     return [(stored_tensor(tensors, name), numbers[name]) for name in own_numbers]
 
 
-def _write(
+def write_with_numbers(
     model: ModelProto, folder: DataFolder, numbers: list[tuple[TensorProto, Array]], path: Path
 ) -> None:
     # Holding on to each tensor keeps its Python object, and so its id, the same.
@@ -231,7 +234,7 @@ def write_back(source: PathLike, weights: Mapping[str, Array], step: Step, path:
         # The file has been read more than once.
         assert folder.origin is not None
         folder.origin.require_in_place()
-        _write(model, folder, numbers, output)
+        write_with_numbers(model, folder, numbers, output)
     except MismatchError as cause:
         raise ModelError(
             f"cannot write the trained weights into {os.fspath(source)!r}: {cause}. Give the model "

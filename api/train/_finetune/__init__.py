@@ -1,0 +1,1 @@
+"""Fine-tuning a model's file on a user's data: `finetune`, in `main.py`."""

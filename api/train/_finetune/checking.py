@@ -1,0 +1,52 @@
+"""Reading all the data once, so that a bad row is found before any training."""
+
+import hashlib
+from typing import Any
+
+import numpy as np
+
+from ...builder.dtypes import Array
+from ...builder.errors import Error
+from .._losses import IGNORED
+from .._trainer import progress_bar
+from .fields import Field
+from .loop import Split
+
+
+def held_out(count: int, share: float, seed: int) -> tuple[Array, Array]:
+    """The indices of the rows to train on, and of those to validate on."""
+    if not 0 < share < 1 or count < 2:
+        raise Error(
+            f"--validation {share} would leave no rows to train on or none to validate on, of "
+            f"{count}. Give a fraction between 0 and 1, such as 0.1, or other data."
+        )
+    order = np.random.default_rng([seed, 0]).permutation(count)
+    size = min(max(round(count * share), 1), count - 1)
+    return np.sort(order[size:]), np.sort(order[:size])
+
+
+def checked_digest(
+    split: Split, purpose: str, labels: Field | None, loss: str, size: int, shows_bar: bool
+) -> str:
+    """Make every batch, and return a digest of them all."""
+    digest: Any = hashlib.sha256(split.indices.tobytes())
+    counts_labels = labels is not None and labels.kind == "label"
+    has_label, batches = not counts_labels, -(-len(split.indices) // size)
+    with progress_bar(f"Checking the rows to {purpose}", batches, shows_bar, 0, False) as advance:
+        for indices in split.groups(size):
+            batch = split.batch(indices)
+            for array in batch.values() if split.rows.is_repeatable else ():
+                digest.update(
+                    repr(array.tolist()).encode() if array.dtype.kind == "O" else array.tobytes()
+                )
+            if labels is not None and not has_label:
+                own = batch[labels.name]
+                # Nothing predicts the first token.
+                has_label = bool(((own[:, 1:] if loss == "causal_lm" else own) != IGNORED).any())
+            advance(None)
+    if not has_label:
+        raise Error(
+            f"no label counts in the rows to {purpose}, of {split.rows.name}: each is -100, or "
+            "lies beyond the length at which texts are cut. Check the labels and --max-length."
+        )
+    return str(digest.hexdigest())

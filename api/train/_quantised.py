@@ -1,0 +1,155 @@
+"""Training quantised weights through float copies, which are rounded for each use.
+
+A copy counts the weight's integer levels, from the middle of their range, in a unit that makes the
+range ±0.125. So it is about as large as a float weight, the usual learning rates suit it, and the
+file's scales and zero points stay as they are.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from ..builder import ops
+from ..builder import primitives as P
+from ..builder.dtypes import FLOAT32, Array, is_float
+from ..builder.importer.contrib.packed import digits_of
+from ..builder.importer.single import op
+from ..builder.ir.interpreter import Env, Interpreter
+from ..builder.ir.node import Node
+from ..builder.ir.tensor import Tensor
+from ..builder.ir.walk import ancestors
+from ..gradgen.analysis.parameters import Parameter, storage_of
+from ..gradgen.analysis.parameters.quantisation import kernel_behind, operands_of
+
+_PACKED = "MatMulNBits"
+_UNSUPPORTED = ("MatMulBnb4", "GatherBlockQuantized", "QMoE")
+# A bias has 32 bits, and counts in the product of the steps of a weight and of an activation.
+_BIAS_UNIT = 2.0**-15
+_iinfo: Any = ml_dtypes.iinfo
+
+
+class _Levels(NamedTuple):
+    low: int
+    high: int
+    middle: int
+    unit: float
+
+
+def _levels(stored: Array, bits: int) -> _Levels:
+    """Those of integers like `stored`, which are `bits` wide."""
+    if bits == 32:
+        return _Levels(-(2**30), 2**30, 0, _BIAS_UNIT)
+    half, unit = 2 ** (bits - 1), 2.0 ** -(bits + 2)
+    is_signed = _iinfo(stored.dtype).min < 0
+    # Quantisers may spare a bit, since some processors overflow otherwise.
+    if bits == 8 and is_signed:
+        most = 64 if stored.min() >= -64 and stored.max() <= 64 else 127
+        return _Levels(min(-most, int(stored.min())), most, 0, unit)
+    if bits == 8 and stored.max() < half:
+        return _Levels(0, half - 1, half // 2, unit)
+    return _Levels(-half, half - 1, 0, unit) if is_signed else _Levels(0, 2 * half - 1, half, unit)
+
+
+def is_trainable(parameter: Parameter) -> bool:
+    """Whether it is a quantised weight of which a float copy can be trained."""
+    found = parameter.quantisation
+    if found is None or found.op_type in _UNSUPPORTED or "int" not in parameter.tensor.dtype.name:
+        return False
+    is_reordered = found.op_type == _PACKED and operands_of(found.node)[4] is not None
+    return not is_reordered and not parameter.copies
+
+
+def _bits(parameter: Parameter) -> int:
+    assert parameter.quantisation is not None
+    if parameter.quantisation.op_type == _PACKED:
+        return int(parameter.quantisation.attributes.get("bits", 4))
+    return int(_iinfo(parameter.tensor.dtype).bits)
+
+
+def float_copy(parameter: Parameter) -> Array:
+    stored, bits = storage_of(parameter.tensor).array(), _bits(parameter)
+    levels = _levels(stored, bits)
+    if bits < _iinfo(stored.dtype).bits:
+        digits = stored[..., None] >> np.arange(0, 8, bits, dtype=np.uint8) & 2**bits - 1
+        stored = digits.reshape(*stored.shape[:-1], -1)
+    copy: Array = (stored.astype(FLOAT32) - levels.middle) * np.float32(levels.unit)
+    return copy
+
+
+def requantised(copy: Array, stored: Array) -> Array:
+    """Round a float copy to integers in the type and the packing of `stored`."""
+    bits = _iinfo(stored.dtype).bits * stored.size // copy.size
+    low, high, middle, unit = _levels(stored, bits)
+    numbers: Array = np.clip(np.rint(copy / np.float32(unit)) + middle, low, high).astype(np.int32)
+    if copy.size > stored.size:
+        numbers = (numbers.reshape(*stored.shape, -1) << np.arange(0, 8, bits, dtype=np.int32)).sum(
+            -1
+        )
+    return numbers.astype(stored.dtype)
+
+
+def _rounded(copy: Tensor, parameter: Parameter) -> Tensor:
+    """The levels in float32. The derivative passes the rounding straight through."""
+    low, high, middle, unit = _levels(storage_of(parameter.tensor).array(), _bits(parameter))
+    steps = copy * (1 / unit)
+    return P.Surrogate(ops.clip(ops.round(steps) + middle, low, high), steps)
+
+
+class _Dequantising(Interpreter):
+    """Puts a product in floats in the place of each MatMulNBits, whose bytes have no derivative."""
+
+    def __init__(self, levels: Mapping[Node, Tensor]) -> None:
+        self._levels = levels
+
+    def visit(self, node: Node, env: Env) -> Sequence[Tensor]:
+        kernel = kernel_behind(node.inputs[0]) if node.op is P.Surrogate else node
+        is_kernel = kernel is not node and kernel.op is P.Onnx
+        if (
+            not is_kernel
+            or kernel.attrs["form"].op_type != _PACKED
+            or kernel.origin is not node.origin
+        ):
+            return super().visit(node, env)
+        x, packed, scales, zeros, _, bias = (env.get(t, t) for t in operands_of(kernel)[:6])
+        if (levels := self._levels.get(kernel_behind(packed))) is None:
+            return super().visit(node, env)
+        attrs = kernel.attrs["form"].attribute_values()
+        rows, bits = attrs["N"], attrs.get("bits", 4)
+        blocks = ops.reshape(levels, [rows, -1, attrs["block_size"]])
+        zero: Any = 2 ** (bits - 1)
+        if zeros is not None:
+            own = (
+                ops.astype(zeros, FLOAT32)
+                if is_float(zeros.dtype)
+                else digits_of(zeros, rows, bits)
+            )
+            zero = ops.reshape(own, [rows, -1, 1])[:, : blocks.shape[1]]
+        matrix = (blocks - zero) * ops.reshape(ops.astype(scales, FLOAT32), [rows, -1, 1])
+        y = ops.widened(x) @ ops.reshape(matrix, [rows, -1])[:, : attrs["K"]].T
+        y = y if bias is None else y + ops.widened(bias)
+        return [ops.assume_shape(ops.astype(y, node.outputs[0].dtype), node.outputs[0].dims)]
+
+
+def with_float_copies(
+    tensors: Sequence[Tensor], copies: Mapping[str, Tensor], trained: Mapping[str, Parameter]
+) -> list[Tensor]:
+    """Compute `tensors` from these copies, by name, in the place of the quantised weights."""
+    env, packed = Env(), {}
+    for name, copy in copies.items():
+        weight, found = trained[name].tensor, trained[name].quantisation
+        levels = _rounded(copy, trained[name])
+        if found is not None and found.op_type == _PACKED:
+            packed[kernel_behind(weight)] = levels
+        elif _iinfo(weight.dtype).bits < 8:
+            # ONNX Runtime has no Cast to these types.
+            zero, opset = np.zeros((), weight.dtype), 25 if "2" in weight.dtype.name else 21
+            numbers = op(
+                "QuantizeLinear", ops.stop_gradient(levels), np.float32(1), zero, opset=opset
+            )
+            env[weight] = P.Surrogate(numbers, levels)
+        else:
+            env[weight] = P.Surrogate(ops.astype(levels, weight.dtype), levels)
+    _Dequantising(packed).run(ancestors(tensors) if copies else (), env)
+    return [env.get(tensor, tensor) for tensor in tensors]
