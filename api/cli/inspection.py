@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Annotated, TypeAlias
 
-from onnx import GraphProto, NodeProto
 from typer import Option
 
+from ..builder import match
 from ..builder.errors import Error
 from ..builder.files.reading import declared_model
 from ..builder.graph import Graph
-from ..builder.importer.nodes import outer_names, subgraphs_of
 from ..builder.ir.tensor import Tensor
+from ..gradgen.analysis.parameters import Arrays, parameters_of, storage_of, with_aliases
 from ..gradgen.derivatives import grad
 from ..gradgen.transforms.linearize import Blocked
 from ..runtime import webgpu
@@ -30,25 +30,37 @@ _GPU_PROVIDERS = {
     ProviderName.webgpu: ("WebGPU", webgpu.cpu_fallbacks),
 }
 
+_PLACES = {"Constant node": ", in a Constant node", "body": ", in a subgraph"}
+
 _Fold: TypeAlias = Callable[..., list[Sequence[str]]]
 
 
-def _readers(graph: GraphProto) -> dict[str, str]:
-    """For each weight, the first node that reads it."""
-    found: dict[str, list[NodeProto]] = {weight.name: [] for weight in graph.initializer}
-    for node in graph.node:
-        for name in found.keys() & set(node.input).union(*map(outer_names, subgraphs_of(node))):
-            found[name].append(node)
-    return {
-        name: f"{nodes[0].op_type} {nodes[0].name or next(iter(nodes[0].output), '')}"
-        + f" and {len(nodes) - 1} more" * (len(nodes) > 1)
-        for name, nodes in found.items()
-        if nodes
-    }
+def _weight_rows(graph: Graph) -> list[tuple[str, str, str, str]]:
+    """For each stored array: its name, its type, the first node that uses it, and what it is."""
+    arrays, rows = Arrays(graph.weights, graph.outputs.values()), {}
+
+    def row(name: str, array: Tensor, what: str) -> None:
+        users = arrays.users(array)
+        first = "".join(f"{user.op} {user.name}" for user in users[:1])
+        rows[name] = (
+            name,
+            type_of(array),
+            first + f" and {len(users) - 1} more" * (len(users) > 1),
+            what,
+        )
+
+    for name, each in parameters_of(arrays).items():
+        kind = "constant" if each.kind == "setting" else each.kind
+        what = "quantised" if each.quantisation and each.kind == "parameter" else kind
+        stored = f", merged with {match.source(each.tensor).name}" * (each.place == "merged")
+        row(name, each.tensor, what + stored + _PLACES.get(each.place, ""))
+        for other, (copy, _) in each.copies.items():
+            row(other, copy, f"tied to {name}")
+    return [rows[name] for name in arrays.by_name]
 
 
 def _show_values(graph: Graph, most: int | None) -> None:
-    listed = {*graph.inputs, *graph.outputs, *graph.weights}
+    listed = {*graph.inputs, *graph.outputs, *with_aliases(graph.weights)}
     rows = [
         (name, type_of(tensor), tensor.node.origin.op)
         for name, tensor in floats(all_values(graph)).items()
@@ -112,18 +124,16 @@ def inspect(
     straight_through: StraightThrough = False,
 ) -> None:
     """List a model's names, and what blocks differentiation."""
-    with progress(f"Reading {model}"):
-        readers = _readers(declared_model(model).graph)
     graph = read_graph(model, straight_through)
-    size = sum(weight.node.attrs["storage"].nbytes for weight in graph.weights.values())
+    size = sum(storage_of(weight).nbytes for weight in graph.weights.values())
     fold: _Fold = (lambda rows, exact=None: list(rows)) if values else folded
-    room = _TWO_SCREENS
-    for title, named in (
-        ("Inputs", graph.inputs),
-        ("Outputs", graph.outputs),
-        (f"Weights ({len(graph.weights)}, {byte_count(size)}), and what reads them", graph.weights),
+    room, count = _TWO_SCREENS, f"{len(graph.weights)}, {byte_count(size)}"
+    for title, listed in (
+        ("Inputs", [(name, type_of(x)) for name, x in graph.inputs.items()]),
+        ("Outputs", [(name, type_of(y)) for name, y in graph.outputs.items()]),
+        (f"Weights ({count}), what uses them, and what they are", _weight_rows(graph)),
     ):
-        rows = fold([(n, type_of(t), readers.get(n, "")) for n, t in named.items()], exact=1)
+        rows = fold(listed, exact=1)
         table(title, rows)
         say()
         room -= len(rows) + 2

@@ -6,12 +6,15 @@ from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
+from ..builder import match
 from ..builder.dtypes import is_float
 from ..builder.errors import DTypeError, Error, UnknownNameError, suggestion
 from ..builder.files.conventions import CONSTANT_PREFIX
 from ..builder.graph import Graph
 from ..builder.ir.tensor import Tensor
 from ..gradgen.analysis.caches import results_of
+from ..gradgen.analysis.parameters import Arrays, parameters_of
+from .terminal import warn
 
 Named = Mapping[str, Tensor]
 
@@ -103,10 +106,36 @@ def chosen_outputs(graph: Graph, patterns: Sequence[str] | None) -> dict[str, Te
     return outputs
 
 
+def _warn_of_shared(graph: Graph, chosen: Named) -> None:
+    """The derivative with respect to a stored array is not always that of the parameter."""
+    arrays = Arrays(graph.weights, graph.outputs.values())
+    tied, merged = [], []
+    for name, each in parameters_of(arrays).items():
+        copies = (n for n, (t, _) in each.copies.items() if match.source(t) is not each.tensor)
+        tied += [(name, other) for other in copies if name in chosen or other in chosen]
+        holder = match.source(each.tensor).name
+        if each.place == "merged" and each.kind == "parameter" and holder in chosen:
+            merged.append((holder, name))
+    for name, other in tied[:1]:
+        warn(
+            f"{name!r} and {other!r} are copies of one tied parameter. Its derivative is the sum "
+            "of theirs, with one transposed if the copy is."
+        )
+    for holder, name in merged[:1]:
+        warn(
+            f"the exporter has merged equal weights, so the derivative with respect to {holder!r} "
+            f"includes that for {name!r}. `onnxgrad inspect` lists them all, and --wrt takes "
+            "their names."
+        )
+
+
 def chosen_sources(graph: Graph, patterns: Sequence[str] | None) -> dict[str, Tensor]:
     """What --wrt names: by default all float inputs."""
     if patterns:
-        return select(patterns, "--wrt", {**graph.inputs, **graph.weights}, all_values(graph))
+        chosen = select(patterns, "--wrt", {**graph.inputs, **graph.weights}, all_values(graph))
+        if not graph.weights.keys().isdisjoint(chosen):
+            _warn_of_shared(graph, chosen)
+        return chosen
     inputs = floats(graph.inputs)
     if not inputs:
         weights = listing(list(floats(graph.weights)), 3)

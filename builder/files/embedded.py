@@ -119,6 +119,8 @@ def _weights(
         is_in_layer = not is_generated(each.name) and any(map(_LAYERS.fullmatch, used_by))
         if each.is_constant_node and not (is_named or is_in_layer or takes_nameless):
             continue
+        if {*used_by} & {"Resize", "Upsample"}:
+            continue
         storage = storage_of(each.tensor, folder)
         if not is_float(storage.dtype):
             if len(storage.shape) > 1 and any(map(_QUANTISED.search, used_by)):

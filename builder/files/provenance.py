@@ -117,10 +117,12 @@ class _Reading:
     def noted(self, names: Sequence[str]) -> Noted:
         # What the file still computes gave no more than its shape.
         others = (n for n in names if n not in self.is_parameter and n not in self.computed)
+        # Arithmetic before a look-up is on its indices.
+        is_lookup = names[0].rstrip("_0123456789") == "embedding"
         return Noted(
             tuple(name for name in names if self.is_parameter.get(name)),
             tuple(name for name in names if self.is_parameter.get(name) is False),
-            not all(map(_REARRANGED.fullmatch, others)),
+            not is_lookup and not all(map(_REARRANGED.fullmatch, others)),
         )
 
     def _slots(self, node: NodeProto) -> list[int]:
@@ -137,7 +139,9 @@ class _Reading:
         if len(paths) == len(slots):
             return paths[slots.index(slot)]
         if len(slots) == 1 and len(paths) == 2:
-            return {"MatMul": paths[0], "Mul": paths[0], "Add": paths[1]}.get(node.op_type)
+            # A weight and a bias, which is another node's, or was dropped for being zero.
+            takes_weight = node.op_type in ("MatMul", "Mul", "Gemm", "Conv", "ConvTranspose")
+            return paths[0] if takes_weight else paths[1] if node.op_type == "Add" else None
         return None
 
     def _use(

@@ -6,9 +6,10 @@ import re
 _PACKED_SUFFIX = re.compile(r"_(Q\d|Bnb4|DQ_Q\d|quantized)$")
 # Exporters forget the name of a weight that they transpose or fold, and a constant never had one.
 _GENERATED = re.compile(
-    r"(onnx::\w+_|val_|_v_)?\d+|.*Constant(_\d+)?_output_0|const_fold_opt__\d+"
+    r"(onnx::\w+_|val_|_v_)?\d+|.*_output_\d+|const_fold_opt__\d+"
     r"|(p2o\.)?helper\.constant\.\d+"
 )
+_RESULT = re.compile(r".*/([A-Za-z]+)(_\d+)?_output_\d+")
 _PADDLE = re.compile(r".+\.[wb]_\d+")
 _LAYERS = re.compile(
     r"((.*[./_])?(q?weights?|bias(es)?|kernel|gamma|beta)(_\w+)?|.*\.running_(mean|var))(:0)?"
@@ -22,6 +23,12 @@ def unpacked_name(name: str) -> str:
 
 def is_generated(name: str) -> bool:
     return bool(_GENERATED.fullmatch(name))
+
+
+def folded_operator(name: str) -> str:
+    """The operator whose result an optimiser has stored, as PyTorch's legacy names tell, or ""."""
+    found = _RESULT.fullmatch(name)
+    return found[1] if found else ""
 
 
 def is_paddle_parameter(name: str) -> bool:

@@ -34,14 +34,16 @@ def lines(*arguments):
 def test_repeated_layers_are_folded(model):
     shown = lines(model)
     assert len(shown) < 70
-    assert "40 x w_{0,7,...} float32 [2, 2] MatMul /l.{0..39}/proj" in shown
-    assert "39 x b{0..38} float32 [2] Add /l.{0..38}/add" in shown
-    assert "b39 float32 [1] Add /l.39/add" in shown
+    assert "40 x w_{0,7,...} float32 [2, 2] MatMul /l.{0..39}/proj parameter" in shown
+    assert "39 x b{0..38} float32 [2] Add /l.{0..38}/add parameter" in shown
+    assert "b39 float32 [1] Add /l.39/add parameter" in shown
 
 
 def test_values_lists_every_name(model):
     shown = lines(model, "--values")
-    assert {"w_35 float32 [2, 2] MatMul /l.5/proj", "p39 float32 [n, 2] MatMul"} <= set(shown)
+    assert {"w_35 float32 [2, 2] MatMul /l.5/proj parameter", "p39 float32 [n, 2] MatMul"} <= set(
+        shown
+    )
 
 
 def test_a_range_has_no_gaps():
@@ -54,4 +56,4 @@ def test_a_weight_that_a_subgraph_and_another_node_read(tmp_path):
         then_branch = a () => (float t) { t = Neg(w) },
         else_branch = b () => (float e) { e = Abs(w) }>  y = Mul(h, w) }"""
     onnx.save(parse(text), tmp_path / "m.onnx")
-    assert "w float32 [] If choice and 1 more" in lines(tmp_path / "m.onnx")
+    assert "w float32 [] Neg t and 2 more unknown" in lines(tmp_path / "m.onnx")

@@ -29,12 +29,13 @@ def perturbed(module, scale=0.02):
     return module.eval()
 
 
-def export_module(module, sample, dynamic, exporter, opset=None):
+def export_module(module, sample, dynamic, exporter, opset=None, **options):
     """The exporter's ModelProto. `dynamic` maps an input's name to {axis: name of its size}."""
     import torch
 
     args = tuple(torch.from_numpy(array) for array in sample.values())
     names = {"input_names": list(sample), "output_names": ["output"], "opset_version": opset}
+    names |= options
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         if exporter == "legacy":

@@ -17,6 +17,10 @@ Patterns: TypeAlias = str | Tensor | Sequence[str | Tensor]
 
 _NO_DERIVATIVE = "without effect on the loss"
 _LOST = "not in the file, since the exporter has folded or dropped it"
+_UNFOLDED = (
+    " PyTorch folds nothing if you export with optimize=False, or with dynamo=False and "
+    "do_constant_folding=False."
+)
 
 
 class Selection(NamedTuple):
@@ -71,15 +75,18 @@ def _warn(
         warnings.warn(
             "these weights stay frozen, because the file does not show that they are parameters:"
             f"{_by_reason(unknown, parameters)}\nTo train one, add its full name to trainable, as "
-            f"in ['*', {next(iter(unknown))!r}]. To silence this warning, list it in frozen.",
+            f"in ['*', {next(iter(unknown))!r}]. To silence this warning, list it in frozen."
+            + _UNFOLDED
+            * any("exporter" in reason for reason in unknown.values()),
             stacklevel=4,
         )
     if caveats:
         warnings.warn(
             "these weights may not train as they did before the model was exported:"
             f"{_by_reason(caveats, parameters)}\nTo keep one as it is, list it in frozen. To train "
-            "it without this warning, add its full name to trainable. PyTorch folds nothing if you "
-            "export with optimize=False, or with dynamo=False and do_constant_folding=False.",
+            "it without this warning, add its full name to trainable."
+            + _UNFOLDED
+            * any("exporter" in reason for reason in caveats.values()),
             stacklevel=4,
         )
 

@@ -1,12 +1,22 @@
 """What a model's stored arrays are: parameters, statistics, settings, or unknown."""
 
-from .arrays import Arrays, all_nodes, form_of, module_path, parameter_name, storage_of
+from .arrays import (
+    GENAI,
+    Arrays,
+    all_nodes,
+    form_of,
+    module_path,
+    parameter_name,
+    storage_of,
+    with_aliases,
+)
 from .catalogue import NOT_FLOAT, Parameter, parameters_of
 from .layers import ADAPTER_SCOPE, Grid, Layer, Product, linear_layers
 from .quantisation import Quantisation
 
 __all__ = [
     "ADAPTER_SCOPE",
+    "GENAI",
     "NOT_FLOAT",
     "Arrays",
     "Grid",
@@ -21,4 +31,5 @@ __all__ = [
     "parameter_name",
     "parameters_of",
     "storage_of",
+    "with_aliases",
 ]

@@ -8,10 +8,12 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
+import numpy as np
 from onnx import NodeProto
 
 from ....builder import match
 from ....builder import primitives as P
+from ....builder.dtypes import Array, is_float
 from ....builder.files.provenance import Call, Noted, call_of
 from ....builder.files.storage import Storage
 from ....builder.files.weight_names import is_generated, unpacked_name
@@ -19,6 +21,9 @@ from ....builder.ir.node import Node, Origin
 from ....builder.ir.tensor import Tensor
 from ....builder.ir.walk import ancestors
 
+# The producer of the files of onnxruntime-genai's builder, which stores no buffers in layers.
+GENAI = "onnxruntime-genai"
+_MOST_LOOKED_AT = 2**20
 # The legacy exporter numbers the second and later calls of a module.
 _CALL_NUMBER = re.compile(r"_\d+(?=\.|$)")
 # What the exporters write for Linear, Conv and GPT-2's Conv1D, besides the product.
@@ -44,7 +49,17 @@ def storage_of(array: Tensor) -> Storage:
     return storage
 
 
-def _with_aliases(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def first_rows(array: Tensor) -> Array:
+    """The numbers, or for a large array enough of them to show how they look."""
+    storage = storage_of(array)
+    if storage.nbytes <= _MOST_LOOKED_AT or not is_float(storage.dtype):
+        return storage.array()
+    numbers = np.frombuffer(bytes(next(storage.chunks())[:_MOST_LOOKED_AT]), storage.dtype)
+    width = min(storage.shape[-1], numbers.size)
+    return numbers[: numbers.size - numbers.size % width].reshape(-1, width)
+
+
+def with_aliases(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The weights, each followed by its aliases. One whose name is taken gets a suffix."""
     aliases: dict[Tensor, list[tuple[str, Tensor]]] = defaultdict(list)
     for graph in dict.fromkeys(weight.graph for weight in weights.values()):
@@ -116,7 +131,7 @@ class Arrays:
     """
 
     def __init__(self, weights: Mapping[str, Tensor], outputs: Iterable[Tensor]) -> None:
-        self.weights, self.by_name = weights, _with_aliases(weights)
+        self.weights, self.by_name = weights, with_aliases(weights)
         self.names = {array: name for name, array in self.by_name.items()}
         self.nodes = all_nodes(outputs)
         self.matcher = match.Matcher(barrier=self.names)

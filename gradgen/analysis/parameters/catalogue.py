@@ -14,9 +14,24 @@ from ....builder import match
 from ....builder.dtypes import FLOAT64, is_float
 from ....builder.files.embedded import is_mask
 from ....builder.files.provenance import Noted
-from ....builder.files.weight_names import is_generated, is_layers_name, is_paddle_parameter
+from ....builder.files.weight_names import (
+    folded_operator,
+    is_generated,
+    is_layers_name,
+    is_paddle_parameter,
+)
 from ....builder.ir.tensor import Tensor
-from .arrays import Arrays, call_behind, first_call, noted_of, parameter_name, storage_of
+from .arrays import (
+    GENAI,
+    Arrays,
+    call_behind,
+    first_call,
+    first_rows,
+    module_path,
+    noted_of,
+    parameter_name,
+    storage_of,
+)
 from .quantisation import Quantisation, quantisations
 from .roles import Role, roles_of
 from .ties import Tie, is_distinctive, overlaps_among, ties_among
@@ -26,6 +41,9 @@ Kind: TypeAlias = Literal["parameter", "statistic", "setting", "unknown"]
 NOT_FLOAT = "not a float tensor"
 FOLDED_NORM = "a convolution into which the exporter has folded a BatchNorm or a weight norm"
 _SETTING, _TABLE = "a setting of an operator", "a fixed table"
+_COMPUTED = "computed from a parameter by operations that the exporter has folded"
+_MOVES = re.compile("Transpose|Reshape|Slice|Split|Gather|Concat|Cast|Identity|(Uns|S)queeze")
+_PRODUCTS = ("MatMul", "Gemm", "Einsum")
 _STATISTIC_NAME = re.compile(r"(running|moving)_(mean|var|variance)\b")
 _TABLE_NAME = re.compile(r"inv_freq|(cos|sin)_cache|_w3j_")
 _CONSTANT_NAME = re.compile(
@@ -70,7 +88,7 @@ class Parameter(NamedTuple):
 
 def _looks_fixed(array: Tensor, roles: set[Role]) -> bool:
     """Learned numbers are not sparse or symmetric, and the rows of sinusoids have one length."""
-    numbers = storage_of(array).array()
+    numbers = first_rows(array)
     if numbers.size < 9 or not is_distinctive(numbers):
         return False
     if np.count_nonzero(numbers) <= 0.75 * numbers.size:
@@ -85,17 +103,47 @@ def _looks_fixed(array: Tensor, roles: set[Role]) -> bool:
     return bool(re.search("buffer|basis|filterbank|window", parameter_name(array)))
 
 
-def _by_notes(noted: Noted) -> tuple[Kind, str]:
+def _repeats_rows(array: Tensor) -> bool:
+    numbers = first_rows(array)
+    rows = [
+        row.tobytes() for row in numbers.reshape(-1, *numbers.shape[-1:]) if is_distinctive(row)
+    ]
+    return len(set(rows)) < len(rows)
+
+
+def _by_notes(array: Tensor, noted: Noted) -> tuple[Kind, str]:
     if not noted.parameters:
         return "setting", _TABLE
     if noted.tables:
         return "unknown", "folded from a parameter and a fixed table"
     if noted.is_computed:
-        return "unknown", "the result of arithmetic on a parameter, which the exporter has folded"
+        return "unknown", _COMPUTED
+    if array.name not in noted.parameters and array.ndim > 1 and _repeats_rows(array):
+        return "unknown", "a parameter whose rows the exporter has repeated"
     return "parameter", ""
 
 
-def _kind(array: Tensor, roles: set[Role]) -> tuple[Kind, str]:
+def _legacy_doubt(arrays: Arrays, array: Tensor, roles: set[Role]) -> str:
+    """Why a layer's weight to which PyTorch's legacy exporter gave no name may be no parameter."""
+    users, operator = arrays.users(array), folded_operator(str(array.name))
+    file = array.graph._file if array.graph else None
+    if operator == "Constant":
+        is_frozen_script = file is not None and array.name in file.lifted
+        return "" if is_frozen_script else "a constant of the model's code, as its name says"
+    if operator and not _MOVES.fullmatch(operator):
+        return _COMPUTED
+    scoped = [user for user in users if user.name.startswith("/") and user.op in _PRODUCTS]
+    if parameter_name(array) or "matrix" not in roles or not scoped:
+        return ""
+    # A Linear has a bias beside its matrix, and nn.MultiheadAttention has an out_proj.
+    modules = [module_path(user) for user in scoped if user.op != "Einsum"]
+    beside = (f"{m}.{end}".lstrip(".") for m in modules for end in ("bias", "out_proj.weight"))
+    if any(map(arrays.is_plain_layer, scoped)) or any(name in arrays.by_name for name in beside):
+        return ""
+    return "computed by the exporter outside a Linear, perhaps from a parameter and a fixed table"
+
+
+def _kind(arrays: Arrays, array: Tensor, roles: set[Role]) -> tuple[Kind, str]:
     name, noted = parameter_name(array), noted_of(array)
     if not is_float(array.dtype):
         return "setting", NOT_FLOAT
@@ -105,14 +153,14 @@ def _kind(array: Tensor, roles: set[Role]) -> tuple[Kind, str]:
         return "setting", _SETTING
     if noted is not None:
         is_scalar = array.size == 1 and not any(noted[:2])
-        return ("setting", "a scalar constant") if is_scalar else _by_notes(noted)
+        return ("setting", "a scalar constant") if is_scalar else _by_notes(array, noted)
     if is_paddle_parameter(name):
         return "parameter", ""
     # The legacy exporter names so only what it has computed from a parameter or a buffer.
     is_nameless = is_generated(str(array.name)) and not str(array.name).startswith("onnx::")
     if array.size == 1 and not roles and (is_nameless or _CONSTANT_NAME.search(name)):
         return "setting", "a scalar constant"
-    if is_mask(storage_of(array).array()):
+    if is_mask(first_rows(array)):
         return "setting", "a mask"
     if _TABLE_NAME.search(name):
         return "setting", _TABLE
@@ -125,7 +173,8 @@ def _kind(array: Tensor, roles: set[Role]) -> tuple[Kind, str]:
         return "unknown", "in no layer, so it may be a fixed table"
     if roles != {"vector"} and not is_layers_name(name) and _looks_fixed(array, roles):
         return "unknown", "with numbers that look like a fixed table"
-    return "parameter", ""
+    doubt = _legacy_doubt(arrays, array, roles)
+    return "unknown" if doubt else "parameter", doubt
 
 
 def _legacy_caveat(arrays: Arrays, array: Tensor, roles: set[Role]) -> str:
@@ -135,19 +184,13 @@ def _legacy_caveat(arrays: Arrays, array: Tensor, roles: set[Role]) -> str:
         return FOLDED_NORM
     if not any(user.name.startswith("/") for user in users):
         return ""
-    numbers, modules = storage_of(array).array(), arrays.modules(array)
+    numbers, modules = first_rows(array), arrays.modules(array)
     if name and not _PYTORCH_NAME.fullmatch(name):
         return "used as a layer uses its weights, though it may be a buffer"
-    if "embedding" in roles and not numbers.any(-1).all():
+    if "embedding" in roles and not storage_of(array).array().any(-1).all():
         return "an embedding with a row of zeros, which PyTorch keeps if that is its padding_idx"
     if len({first_call(module, modules) for module in modules}) > 1 and not is_distinctive(numbers):
         return "one array for several modules, which may have been separate and only equal"
-    is_known = any(
-        arrays.is_plain_layer(user) or user.op in ("LSTM", "GRU", "RNN") for user in users
-    )
-    is_attention = any(f"{module}.out_proj.weight" in arrays.by_name for module in modules)
-    if not name and "matrix" in roles and not is_known and not is_attention:
-        return "computed by the exporter, perhaps from a buffer or by arithmetic on a parameter"
     return ""
 
 
@@ -158,7 +201,7 @@ def _caveat(arrays: Arrays, array: Tensor, roles: set[Role]) -> str:
     if any(call.has_padding_row for call in calls):
         return "an embedding whose row at padding_idx is trained too"
     file = array.graph._file if array.graph else None
-    is_legacy = file is not None and not calls and not noted_of(array)
+    is_legacy = file is not None and not calls and not noted_of(array) and file.producer != GENAI
     return _legacy_caveat(arrays, array, roles) if is_legacy else ""
 
 
@@ -180,7 +223,7 @@ def parameters_of(arrays: Arrays, apart: Container[str] = ()) -> dict[str, Param
         apart: Names that the user has given. Two of them are tied only where that is sure.
     """
     roles, quantised = roles_of(arrays), quantisations(arrays)
-    kinds = {array: _kind(array, roles.get(array, set())) for array in arrays.names}
+    kinds = {array: _kind(arrays, array, roles.get(array, set())) for array in arrays.names}
     learned = [array for array, (kind, _) in kinds.items() if kind in ("parameter", "unknown")]
     copies: dict[Tensor, dict[Tensor, Tie]] = {array: {} for array in kinds}
     for array, tie in ties_among(arrays, learned, roles).items():

@@ -9,6 +9,7 @@ from ....builder import match
 from ....builder import primitives as P
 from ....builder.dtypes import DType, is_float
 from ....builder.ir.node import Node, Origin
+from ....builder.ir.sizes import Dim
 from ....builder.ir.tensor import Tensor
 from .arrays import Arrays, first_call, form_of, module_path, parameter_name
 from .quantisation import kernel_behind, operands_of, rescalings
@@ -195,23 +196,28 @@ def _module(product: Product) -> str:
     return own if is_own else path or own or str(product.weight.name)
 
 
+def _cuts_heads(node: Node) -> bool:
+    """Whether this Slice is in the decomposition of a GroupQueryAttention, on its packed input."""
+    before = node.inputs[0].node
+    is_own = before.origin is node.origin and node.origin.op == "GroupQueryAttention"
+    return is_own and before.op is P.Transpose
+
+
 def _qkv_widths(nodes: Sequence[Node]) -> Iterator[tuple[Origin, list[int]]]:
     """The nodes whose results are cut into queries, keys and values, with the three widths."""
+    cuts: dict[Tensor, list[Dim]] = defaultdict(list)
     for node in nodes:
-        op_type = _op_type(node)
+        op_type, x = _op_type(node), next(iter(node.inputs), None)
         if op_type in _ATTENTION:
             sizes = node.attrs["form"].attribute_values().get("qkv_hidden_sizes")
             yield node.origin, list(sizes or (1, 1, 1))
-            continue
-        if op_type == "Split" and len(node.outputs) == 3:
-            widths = [part.shape[-1] for part in node.outputs if part.has_rank]
-        elif op_type == "GroupQueryAttention" and not node.attrs["form"].inputs[1]:
-            attrs = node.attrs["form"].attribute_values()
-            widths = [attrs["num_heads"], attrs["kv_num_heads"], attrs["kv_num_heads"]]
-        else:
-            continue
+        elif x is not None and op_type == "Split":
+            cuts[x] = [part.shape[-1] for part in node.outputs if part.has_rank]
+        elif x is not None and node.op is P.Slice and _cuts_heads(node):
+            cuts[match.source(x.node.inputs[0], "reshape")].append(node.outputs[0].shape[1])
+    for x, widths in cuts.items():
         if len(widths) == 3 and all(isinstance(width, int) for width in widths):
-            yield from ((origin, list(map(int, widths))) for origin in _terms(node.inputs[0]))
+            yield from ((origin, list(map(int, widths))) for origin in _terms(x))
 
 
 def _terms(x: Tensor) -> Iterator[Origin]:

@@ -2,7 +2,6 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
 from typing import Literal, TypeAlias
 
 from ....builder import match
@@ -44,13 +43,12 @@ _POSITIONS: dict[str, dict[Role, tuple[int, ...]]] = {
     "QMoE": {"vector": (4, 7)},
     "CausalConvWithState": {"matrix": (1,), "vector": (2,)},
     "LinearAttentionGate": {"vector": (1, 2)},
-    "GroupQueryAttention": {"setting": (7, 8), "vector": (11,)},
     "RotaryEmbedding": {"setting": (1, 2, 3)},
     "MRotaryEmbedding": {"setting": (2, 3)},
 }
 # All that these store beside their first input is a setting, unless the table says otherwise.
 _HAS_SETTINGS = re.compile(
-    r"\w*Quantize\w*|Q[A-Z]\w*|MatMul(Integer\w*|NBits|Bnb4)|Resize|Upsample|Dropout|Pad"
+    r"\w*[Qq]uantize\w*|Q[A-Z]\w*|MatMul(Integer\w*|NBits|Bnb4)|Resize|Upsample|Dropout|Pad"
 )
 _PRODUCTS = (P.MatMul, P.Conv, P.ConvInput)
 _STEPS = match.Matcher(ignores=lambda node: node.op in (P.Cast, P.Finite, P.Residual, P.Refined))
@@ -177,22 +175,18 @@ def _is_layers(arrays: list[Tensor]) -> bool:
     return all(not name or is_layers_name(name) for name in map(parameter_name, arrays))
 
 
-def _settings(arrays: Arrays) -> Iterator[Tensor]:
-    yield from built_on(arrays.nodes)
-    for node in arrays.nodes:
-        # Its importer has taken the scales out of the kernel.
-        if node.origin.op == "GatherBlockQuantized":
-            yield from node.inputs
-
-
 def roles_of(arrays: Arrays) -> dict[Tensor, set[Role]]:
-    finding = _Finding(arrays)
+    finding, fixed = _Finding(arrays), built_on(arrays.nodes)
     for _, node, scale in rescalings(arrays):
         finding.layers.add(node)
         finding.give(scale, "setting")
     for node in arrays.nodes:
         finding.visit(node)
-    for x in _settings(arrays):
-        if x in arrays.names:
-            finding.roles[x].add("setting")
+    for array in arrays.names:
+        # These operators are not always kept whole, so their inputs have no positions.
+        users = {user.op for user in arrays.users(array)}
+        if "GroupQueryAttention" in users:
+            finding.roles[array] = {"vector" if array.ndim == 1 else "setting"}
+        if array in fixed or "GatherBlockQuantized" in users:
+            finding.roles[array].add("setting")
     return finding.roles

@@ -13,7 +13,7 @@ import numpy as np
 from ....builder import match
 from ....builder.dtypes import Array
 from ....builder.ir.tensor import Tensor
-from .arrays import Arrays, first_call, noted_of, parameter_name, storage_of
+from .arrays import Arrays, first_call, first_rows, noted_of, parameter_name, storage_of
 from .roles import Role
 
 _MOST_COMPARED, _RUN = 16, 8
@@ -75,7 +75,7 @@ class _Tying:
         self.has_copied_layers = any(
             array is not match.source(array)
             and parameter_name(array)
-            and is_distinctive(storage_of(array).array())
+            and is_distinctive(first_rows(array))
             for array in arrays.names
         )
 
@@ -104,7 +104,7 @@ class _Tying:
     def ties(self, group: dict[Tensor, bool]) -> Iterator[tuple[Tensor, Tie]]:
         # The original is one that has kept its name, and with it PyTorch's layout.
         ordered = sorted(group, key=lambda array: parameter_name(array) != array.name)
-        places, is_drawn = self._places(ordered), is_distinctive(storage_of(ordered[0]).array())
+        places, is_drawn = self._places(ordered), is_distinctive(first_rows(ordered[0]))
         originals: dict[object, Tensor] = {}
         for array in ordered:
             name, noted, (module, _) = parameter_name(array), noted_of(array), places[array]
