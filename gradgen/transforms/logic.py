@@ -46,6 +46,10 @@ def _product(a: _Sum, b: _Sum) -> _Sum:
     return _reduced(frozenset(p for p in joined if len({id(mask) for mask, _ in p}) == len(p)))
 
 
+def _rank(literal: tuple[Tensor, bool]) -> tuple[bool, int]:
+    return literal[0].value is not None, literal[0].node.serial
+
+
 def _is_short(products: _Sum) -> bool:
     return sum(map(len, products)) <= _MOST_LITERALS
 
@@ -119,6 +123,20 @@ class Logic:
             True, True, frozenset({p - {(known[0], True)} for p in products})
         ), known[0]
 
+    def factors(self, mask: Mask, is_wanted: Callable[[Tensor], bool]) -> tuple[list[Mask], Mask]:
+        """The wanted factors that all terms of the mask share, and the rest of the mask."""
+        products = self._sum(mask)
+        shared = frozenset.intersection(*products) if products else frozenset()
+        common = sorted((literal for literal in shared if is_wanted(literal[0])), key=_rank)
+        if not common:
+            return [], mask
+        terms = sorted(
+            (p.difference(common) for p in products), key=lambda p: sorted(map(_rank, p))
+        )
+        rest = (self._joined(True, True, frozenset({term})) for term in terms)
+        factors: list[Mask] = [t if holds else self.opposite(t) for t, holds in common]
+        return factors, functools.reduce(self.either, rest)
+
     def _joined(self, a: Mask, b: Mask, products: _Sum, op: Primitive = P.And) -> Mask:
         products = self._folded(products)
         if products in (_TRUE, _FALSE):
@@ -128,9 +146,7 @@ class Logic:
             same = [mask for mask in (a, b) if self._sum(mask) == products]
             if same or len(products) > 1:
                 return same[0] if same else op(ops.as_tensor(a), ops.as_tensor(b))
-            *first, last = sorted(
-                *products, key=lambda f: (f[0].value is not None, f[0].node.serial)
-            )
+            *first, last = sorted(*products, key=_rank)
             factor = last[0] if last[1] else self.opposite(last[0])
             rest = self._joined(True, True, frozenset({frozenset(first)}))
             return P.And(rest, factor) if isinstance(rest, Tensor) else factor

@@ -314,16 +314,27 @@ class _Masking(Interpreter):
 
         states, rows = carried(parts.state, "final"), carried(parts.rows, "stacked")
 
+        # A state that starts with no zeros often never gets any, as where one side of a Where
+        # makes up for the other. Only building the step tells. Nested trials would multiply.
+        is_innermost = not any(each.op is P.Loop for each in P.with_bodies(parts.body.nodes))
+        dense = [(s, i) for s, i in states if is_innermost and s.mask(initial[i]) is True]
+        states, gaps = [each for each in states if each not in dense], _Carried()
+
         def step(index: Tensor, *state: Tensor) -> list[Tensor]:
             values = [index, *self._unpacked(state, states)]
             results = list(map(self._cleared, parts.body.inline(values, captures)))
             after, made = parts.results(results)
+            gaps[:] = [(s, i) for s, i in dense if s.mask(after[i]) is not True]
             masks = self._masks(after, states), self._masks(made, rows)
             return [results[0], *after, *masks[0], *made, *masks[1]]
 
-        first = self._masks(initial, states)
-        invariants = [*map(P.invariant_dims, initial, parts.invariants), *(t.dims for t in first)]
-        new = P.LoopParts(P.loop(limit, go, [*initial, *first], step, invariants)[0].node)
+        while True:
+            first = self._masks(initial, states)
+            kept = [*map(P.invariant_dims, initial, parts.invariants), *(t.dims for t in first)]
+            new = P.LoopParts(P.loop(limit, go, [*initial, *first], step, kept)[0].node)
+            if not gaps:
+                break
+            states, dense = [*states, *gaps], [each for each in dense if each not in gaps]
         final, history = self._unpacked(new.final, states), self._unpacked(new.history, states)
         return P.LoopOutputs(new.steps, final, self._unpacked(new.stacked, rows), history).flat()
 

@@ -38,10 +38,6 @@ def _spread(mask: Mask, shape: Shape, axes: Iterable[int]) -> Tensor:
     return ops.broadcast_to(ranked, P.replace_axes(ranked.shape, axes, [shape[i] for i in axes]))
 
 
-def _condition(x: Tensor) -> Tensor:
-    return match.source(x, P.Expand, P.Kink)
-
-
 def _reshaped(mask: Tensor, old: Shape, new: Shape) -> tuple[Tensor, Shape]:
     """The mask, filled out along the runs of axes on which it varies, and the shape to give it."""
     before = {product(old[:axis]): axis for axis in range(len(old) + 1)}
@@ -72,6 +68,13 @@ def _worked_on(node: Node) -> list[int]:
     # The index of these two may be shorter than the data along any axis.
     is_along = node.op in (P.TakeAlong, P.TakeAlongAdd)
     return [i for i, axis in enumerate(P.kept_axes(node)) if axis is None or is_along]
+
+
+def _is_steady(node: Node, mask: Tensor) -> bool:
+    x, y = node.inputs[0], node.outputs[0]
+    if mask.dims == () or mask.value is not None or not (x.has_rank and y.has_rank):
+        return mask.dims == ()
+    return not varies(mask, x.ndim, _worked_on(node))
 
 
 def _applied(node: Node, mask: Mask) -> Tensor:
@@ -200,15 +203,25 @@ class Supports:
                 self._masks.update(zip(node.outputs, masks, strict=True))
         return self._masks[tensor]
 
+    def _condition(self, x: Tensor) -> Tensor:
+        """One Tensor for a comparison, however often the function has spelled it out."""
+        x = match.source(x, P.Expand, P.Kink)
+        if x.node.op not in (P.Less, P.LessOrEqual, P.Equal):
+            return x
+        numbers = ((t.dims == () and match.constant(t) is not None, t) for t in x.node.inputs)
+        key = x.node.op, *(repr(match.constant(t)) if known else id(t) for known, t in numbers)
+        found: Tensor = self._logic.once(key, lambda: x)
+        return found
+
     def _combined(self, node: Node, masks: list[Mask]) -> Mask:
         op, inputs, y = node.op, node.inputs, node.outputs[0]
         both, either = self._logic.both, self._logic.either
         if op is P.Constant:
             return both(y != 0, True)
         if op is P.Cast and inputs[0].dtype == BOOL:
-            return both(_condition(inputs[0]), True)
+            return both(self._condition(inputs[0]), True)
         if self.selects(node):
-            chosen = _condition(inputs[0])
+            chosen = self._condition(inputs[0])
             other = self._logic.opposite(chosen)
             return either(both(chosen, masks[0]), both(other, masks[1]))
         if op is P.Concat:
@@ -234,12 +247,13 @@ class Supports:
             return masks[0]
         if op.kind == "reduction" and op is not P.CumSum:
             return self.along_any(masks[0], y.ndim, _worked_on(node))
-        fed, fixed = self._logic.parts(masks[0])
+        # A factor that is the same along the axes which the node works on stays a factor.
+        steady, rest = self._logic.factors(masks[0], functools.partial(_is_steady, node))
         if op.kind in match.VIEWS:
-            return both(self._moved(node, fed), self._moved(node, fixed))
-        if not varies(fed, inputs[0].ndim, _worked_on(node)):
-            return both(self._carried(node, fed), self._moved(node, fixed))
-        return both(self._moved(node, masks[0]), True)
+            moved = [self._moved(node, each) for each in (*steady, *self._logic.parts(rest))]
+        else:
+            moved = [*(self._carried(node, each) for each in steady), self._moved(node, rest)]
+        return functools.reduce(both, [True, *moved])
 
     def along_any(self, mask: Mask, rank: int, axes: Iterable[int]) -> Mask:
         """Whether it holds anywhere along `axes`, which keep a size of 1."""

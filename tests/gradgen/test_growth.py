@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from onnx import AttributeProto, numpy_helper, parser
+from onnx import AttributeProto, TensorProto, numpy_helper, parser
 
 import onnxgrad as og
 from onnxgrad.builder import primitives as P
@@ -120,3 +120,40 @@ def test_a_saved_transform_of_dynamic_length_is_differentiated_as_a_whole():
     # By Parseval's theorem the first gradient is 2 n x, and each further one squares the factor.
     values = np.arange(6.0).reshape(2, 3, 1)
     np.testing.assert_allclose(run(model, x=values)["d"], 2 * 72**2 * values, atol=1e-8)
+
+
+def test_a_loop_that_rejects_steps_guards_them_with_few_nodes():
+    """A rejected step is NaN here. Its mask is one scalar, and no state needs to carry another."""
+
+    def step(xp, p, y, i):
+        z = y * (1 - 3 * (i % 2))
+        for _ in range(3):
+            z = xp.stack([xp.sqrt(z[0]) * p[0] + z[1], z[0] * z[1] * p[1]])
+        return xp.where(i % 2 < 0.5, z, y)
+
+    def total(p):
+        y = np.array([0.5, 0.7])
+        for i in range(4):
+            y = step(np, p, y, i)
+        return y.sum()
+
+    p = og.Graph().input("p", "float64", [2])
+    y, _ = og.scan(lambda y, i: (step(og, p, y, i), None), np.array([0.5, 0.7]), np.arange(4.0))
+    model = og.to_onnx({"d": og.grad(y, p)})
+    backward = [node for node in model.graph.node if node.op_type == "Loop"][1].attribute[0].g
+    assert all(each.type.tensor_type.elem_type != TensorProto.BOOL for each in backward.input[2:])
+    expected = [total(0.6 + 1e-30j * unit).imag * 1e30 for unit in np.eye(2)]
+    np.testing.assert_allclose(run(model, p=[0.6, 0.6])["d"], expected)
+
+
+@pytest.mark.parametrize("rows", [8, "n"])
+def test_the_gradients_of_slices_are_joined_and_not_padded(rows):
+    def function(xp, x):
+        a, b, c = x[:, :2], x[:, 3:5], x[:, 5:]
+        return xp.sin(a * b).sum() + (x[:, :2] * c).sum() + (x[1:4] ** 2).sum() + x[2:].sum()
+
+    x, values = og.Graph().input("x", "float64", [rows, 7]), np.sin(np.arange(56.0)).reshape(8, 7)
+    model = og.to_onnx({"d": og.grad(function(og, x), x)})
+    assert sum(node.op_type == "Pad" for node in model.graph.node) <= 2
+    expected = [function(np, values + 1e-30j * u.reshape(8, 7)).imag * 1e30 for u in np.eye(56)]
+    np.testing.assert_allclose(run(model, x=values)["d"].ravel(), expected)

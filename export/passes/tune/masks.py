@@ -5,6 +5,7 @@ from ....builder import primitives as P
 from ....builder.dtypes import BOOL, is_float
 from ....builder.ir.tensor import Tensor
 from ....builder.ranges import range_of
+from ..rewriter import current
 from ..tables import in_derivative, is_for_cpu, is_small, tuning
 
 
@@ -42,3 +43,16 @@ def _multiply_by_mask(y: Tensor, condition: Tensor, a: Tensor, b: Tensor) -> Ten
         return b * _mask(~condition, y)
     mask = _mask(condition, y)
     return a * mask + b * (1 - mask)
+
+
+@tuning(P.Add, P.Sub)
+def _select_after_sum(y: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
+    """Two terms under one mask need one Where."""
+    if a.node.op is not P.Where or b.node.op is not P.Where or not in_derivative():
+        return None
+    (condition, left, zero), (same, right, other) = a.node.inputs, b.node.inputs
+    if condition is not same or match.constant(zero) != 0 or match.constant(other) != 0:
+        return None
+    if any(map(current().is_shared, (a, b))) or not y.dims == left.dims == right.dims:
+        return None
+    return ops.where(condition, y.node.op(left, right), 0)
