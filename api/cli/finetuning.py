@@ -108,6 +108,7 @@ def train(
     lora: step.Lora = None,
     rank: step.Rank = None,
     alpha: step.Alpha = None,
+    lora_dropout: step.LoraDropout = None,
     frozen: step.Frozen = None,
     optimizer: step.Rule = step.OptimizerName.adam,
     learning_rate: Annotated[
@@ -160,6 +161,7 @@ def train(
         lora=lora,
         rank=rank,
         alpha=alpha,
+        lora_dropout=lora_dropout,
         optimizer=optimizer.value,
         learning_rate=learning_rate,
         weight_decay=weight_decay,

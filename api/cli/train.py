@@ -43,10 +43,13 @@ Trainable = Annotated[
 ]
 Lora = Annotated[
     list[str] | None,
-    Option(metavar="MODULE", help="Train an adapter on these linear layers. Repeats."),
+    Option(metavar="MODULE", help="Train an adapter on these layers. Repeats."),
 ]
 Rank = Annotated[int | None, Option(help="For --lora. Default: 8.")]
 Alpha = Annotated[float | None, Option(help="For --lora. Default: 16.")]
+LoraDropout = Annotated[
+    float | None, Option(help="For --lora: the share of an adapter's inputs to drop. Default: 0.")
+]
 Frozen = Annotated[
     list[str] | None, Option(metavar="W", help="A weight or a glob not to train. Repeats.")
 ]
@@ -89,6 +92,7 @@ def train_step(
     lora: Lora = None,
     rank: Rank = None,
     alpha: Alpha = None,
+    lora_dropout: LoraDropout = None,
     frozen: Frozen = None,
     optimizer: Rule = OptimizerName.adam,
     learning_rate: Annotated[
@@ -118,7 +122,7 @@ def train_step(
         betas=betas,
         eps=eps,
     )
-    adapters = chosen_adapters(lora, rank=rank, alpha=alpha)
+    adapters = chosen_adapters(lora, rank=rank, alpha=alpha, dropout=lora_dropout)
     check_step_path(output, model)
     graph = options.read_graph(model, straight_through)
     value = None if of is None and loss is LossName.causal_lm else prediction(graph, of)

@@ -28,5 +28,6 @@ def chosen_optimizer(optimizer: str | Optimizer, **given: Any) -> Optimizer:
 def chosen_adapters(targets: str | Sequence[str] | None, seed: int = 0, **given: Any) -> list[LoRA]:
     settings = {key: value for key, value in given.items() if value is not None}
     if settings and not targets:
-        raise Error(f"--{next(iter(settings))} belongs to --lora. Add that, or leave it out.")
+        option = next(iter(settings)).replace("dropout", "lora-dropout")
+        raise Error(f"--{option} belongs to --lora. Add that, or leave it out.")
     return [LoRA(targets, seed=seed, **settings)] if targets else []

@@ -42,6 +42,19 @@ class Header(NamedTuple):
     other_runs: int = 0
 
 
+class PeftNotes(NamedTuple):
+    """How the adapted modules relate to those of the model in PyTorch."""
+
+    # For each that peft cannot adapt, why.
+    obstacles: Mapping[str, str] = {}
+    # The paths of those that the file may name otherwise.
+    names: Mapping[str, str] = {}
+    dropout: float = 0.0
+    # For a file of onnxruntime-genai's builder: its type if known, and each layer's outputs.
+    model_type: str = ""
+    widths: Mapping[str, int] = {}
+
+
 class Parts(NamedTuple):
     """What only the step file says: how the state goes back into models."""
 
@@ -55,6 +68,7 @@ class Parts(NamedTuple):
     records: Sequence[Record]
     # Format 1 has this instead: each called model's digest, and its names for the state's tensors.
     called: Sequence[tuple[str, dict[str, str]]] = ()
+    peft: PeftNotes = PeftNotes()
 
 
 class Settings(NamedTuple):
@@ -216,6 +230,7 @@ def read_step(model: ModelProto, path: PathLike) -> Step:
             bool(fields.get("fan_in_fan_out")),
             [_record(*each) for each in (fields["records"] if header.format_version > 1 else ())],
             [(digest, dict(names)) for digest, names in fields.get("called", ())],
+            PeftNotes(*fields.get("peft", ())),
         )
         settings = Settings(**{key: fields[key] for key in Settings._fields if key in fields})
     except (AttributeError, KeyError, TypeError, ValueError):
@@ -223,7 +238,9 @@ def read_step(model: ModelProto, path: PathLike) -> Step:
     return Step(Path(path).absolute(), header, parts, settings, layout)
 
 
-def write_state(path: PathLike, arrays: Mapping[str, Array], header: Header, progress: str = "") -> None:
+def write_state(
+    path: PathLike, arrays: Mapping[str, Array], header: Header, progress: str = ""
+) -> None:
     refuse_replacing(writable_path(path), "trained weights and their sums", "a first state")
     with replacing(path) as (file,):
         file.write(_serialized(arrays, header, progress))

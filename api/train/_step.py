@@ -20,12 +20,13 @@ from ..builder.ir.walk import ancestors
 from ..builder.substitution import Substitution
 from ..export.model import assemble
 from ..export.target import TargetName
-from ..gradgen.analysis.parameters import Arrays, Parameter, linear_layers, storage_of
+from ..gradgen.analysis.parameters import Arrays, Layer, Parameter, linear_layers, storage_of
 from ..gradgen.derivatives import grad
 from ._accumulation import Gradients, gradients_by_term
 from ._evaluation import add_evaluation, in_inference_mode
 from ._files import Header, Parts, check_step_path, state_path, write_step
 from ._lora.adapters import Adapter, Adapting, LoRA, factor_names, new_adapters, root_module
+from ._lora.peft import peft_notes
 from ._names import NEXT, RATE, is_weight
 from ._objective import Staged, objective
 from ._obstacles import naming_unread_operators
@@ -170,11 +171,19 @@ def _records(
     return [record(graph, arrays.weights, True), *called]
 
 
-def _parts(adapters: Mapping[str, Adapter], root: str, records: list[Record]) -> Parts:
+def _parts(
+    arrays: Arrays,
+    layers: Mapping[str, Layer],
+    adapters: Mapping[str, Adapter],
+    records: list[Record],
+) -> Parts:
     products = [adapter.layer.products[0] for adapter in adapters.values()]
     are_conv1d = [p.origin.op == "Gemm" and not p.is_transposed for p in products]
     alphas = {module: float(adapter.lora.alpha) for module, adapter in adapters.items()}
-    return Parts(alphas, root, bool(products) and all(are_conv1d), records)
+    notes = peft_notes(arrays, layers, adapters)
+    return Parts(
+        alphas, root_module(layers), bool(products) and all(are_conv1d), records, (), notes
+    )
 
 
 def _finished(
@@ -271,7 +280,7 @@ def save_step(
     _check_names(taken, [name for name in changing if not is_weight(name)], {})
     _check_names(taken, ["loss"], extra)
     records = _records(graph, arrays, value, changing, trained, adapters)
-    parts = _parts(adapters, root_module(layers), records)
+    parts = _parts(arrays, layers, adapters, records)
     stand_ins = _carry_weights(graph, arrays, changing, trained, state)
     factors = {
         name: state.add(name, array)

@@ -19,7 +19,7 @@ from ..runtime.errors import FeedError
 from ..runtime.options import SessionOptions
 from ._evaluation import EvaluationSession, evaluation_in, gains_from_constants
 from ._files import PathLike, read_state, read_step, write_state
-from ._lora.writing import write_peft_folder
+from ._lora.peft import write_peft_folder
 from ._names import (
     ACCEPTED,
     FINITE,
@@ -344,15 +344,22 @@ class Trainer:
         """
         write_back(model, self.weights(), self._step, path)
 
-    def write_adapter(self, folder: PathLike, *, root: str | None = None) -> None:
+    def write_adapter(
+        self, folder: PathLike, *, root: str | None = None, model_type: str | None = None
+    ) -> None:
         """Write the LoRA adapter for `peft.PeftModel.from_pretrained`.
 
         Args:
             root: if a wrapper was exported, the path in it of the module that peft will adapt.
                 The default is the module that holds `lm_head`, or else the whole.
+            model_type: For a file of onnxruntime-genai's builder, its family, such as "phi3". The
+                default is the type in the `genai_config.json` that lay beside the model.
+
+        Raises:
+            ModelError: peft could not compute the trained model from any adapter.
         """
         parts = self._step.parts if root is None else self._step.parts._replace(root=root)
-        write_peft_folder(folder, self.weights(), parts)
+        write_peft_folder(folder, self.weights(), parts, model_type)
 
     def __repr__(self) -> str:
         return f"Trainer(steps={self.steps}, provider={self.provider!r})"

@@ -1,10 +1,12 @@
 """Tiny random models from onnxruntime-genai's builder, against transformers."""
 
+import warnings
+
 import numpy as np
 import pytest
 
 import onnxgrad as og
-from support.families import FAMILIES, VOCABULARY, WINDOW, build, tiny_model
+from support.families import FAMILIES, PLAIN_FAMILIES, VOCABULARY, WINDOW, build, tiny_model
 from support.running import assert_close_overall
 
 pytestmark = pytest.mark.peers
@@ -47,6 +49,57 @@ def test_loss_and_gradient_are_those_of_transformers(
     assert_close_overall(loss, expected.item(), tolerance / 10)
     (gradient,) = torch.autograd.grad(expected, first_norm(model))
     assert_close_overall(before - trainer.weights()[name], gradient.numpy(), tolerance)
+
+
+def adapter_trainer(path, *loras):
+    step = og.train.save_step(
+        path, path.with_name("step.onnx"), "causal_lm", loras, og.train.Adam(0.01)
+    )
+    trainer = og.train.Trainer(step, provider="cpu", threads=1)
+    losses = trainer.fit([batch_of(9)] * 4)
+    assert losses[-1] < 0.97 * losses[0]
+    return trainer
+
+
+def assert_peft_agrees(model, trainer, folder, **options):
+    import peft
+    import torch
+
+    with warnings.catch_warnings(action="error"):
+        trainer.write_adapter(folder, **options)
+        tuned = peft.PeftModel.from_pretrained(model, folder)
+    ids, mask, labels = map(torch.from_numpy, batch_of(9).values())
+    loss = tuned(input_ids=ids, attention_mask=mask, labels=labels).loss.item()
+    assert_close_overall(trainer.evaluate(batch_of(9))["loss"], loss, 1e-4)
+    tuned.unload()
+    model.__dict__.pop("peft_config", None)
+
+
+@pytest.mark.parametrize("family", FAMILIES | PLAIN_FAMILIES)
+def test_peft_gives_the_trainers_loss(family, tmp_path):
+    model = tiny_model(family)
+    path = build(model, tmp_path)
+    everything = adapter_trainer(path, og.train.LoRA("all-linear", 2))
+    if family.endswith(("moe", "oss")):
+        with pytest.raises(og.ModelError, match="router of the experts is no Linear"):
+            everything.write_adapter(tmp_path / "all")
+        targets = ["*_proj", *["shared_expert_gate"] * family.startswith("qwen")]
+        everything = adapter_trainer(path, og.train.LoRA(targets, 2))
+    assert_peft_agrees(model, everything, tmp_path / "all")
+    loras = og.train.LoRA("self_attn.qkv_proj", 2), og.train.LoRA("v_proj", 3, 5, dropout=0.1)
+    assert_peft_agrees(model, adapter_trainer(path, *loras), tmp_path / "packed")
+
+
+def test_a_family_that_is_not_known_is_asked_for(tmp_path):
+    model = tiny_model("phi3")
+    path = build(model, tmp_path)
+    path.with_name("genai_config.json").unlink()
+    trainer = adapter_trainer(path, og.train.LoRA(["q_proj", "v_proj", "up_proj"]))
+    with pytest.warns(UserWarning, match="no genai_config.json.*Phi-3.*model_type"):
+        trainer.write_adapter(tmp_path / "adapter")
+    with pytest.raises(og.ModelError, match="not known for chatglm"):
+        trainer.write_adapter(tmp_path / "adapter", model_type="chatglm")
+    assert_peft_agrees(model, trainer, tmp_path / "adapter", model_type="phi3")
 
 
 def test_experts_that_are_packed_for_cuda_are_refused_with_the_way_out(tmp_path):

@@ -64,13 +64,24 @@ FAMILIES = {
         {**_SLIDING, "num_local_experts": 4, "num_experts_per_tok": 2},
     ),
 }
+# Those whose operators are as Llama's, and whose modules may not be.
+PLAIN_FAMILIES = {
+    "llama": ("LlamaForCausalLM", {}),
+    "mistral": ("MistralForCausalLM", {}),
+    "qwen2": ("Qwen2ForCausalLM", {}),
+    "gemma": ("GemmaForCausalLM", {"head_dim": 16}),
+    "granite": ("GraniteForCausalLM", {"residual_multiplier": 0.5}),
+    "smollm3": ("SmolLM3ForCausalLM", {}),
+    "phi": ("PhiForCausalLM", {"num_key_value_heads": 4}),
+    "phi3": ("Phi3ForCausalLM", {"original_max_position_embeddings": 64}),
+}
 
 
 def tiny_model(family):
     import torch
     import transformers
 
-    name, own = FAMILIES[family]
+    name, own = (FAMILIES | PLAIN_FAMILIES)[family]
     kind, options = getattr(transformers, name), {**_SIZES, **own}
     if name.endswith("ConditionalGeneration"):
         vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}

@@ -121,6 +121,7 @@ def finetune(
     lora: Names | LoRA | None = None,
     rank: int | None = None,
     alpha: float | None = None,
+    lora_dropout: float | None = None,
     optimizer: str | Optimizer = "adam",
     learning_rate: float | None = None,
     lr: float | None = None,
@@ -228,7 +229,9 @@ def finetune(
     )
     update = Update(rule, clip_norm, accumulate, warmup_steps, total_steps)
     adapters = (
-        [lora] if isinstance(lora, LoRA) else chosen_adapters(lora, seed, rank=rank, alpha=alpha)
+        [lora]
+        if isinstance(lora, LoRA)
+        else chosen_adapters(lora, seed, rank=rank, alpha=alpha, dropout=lora_dropout)
     )
     chosen, choose = [*_listed(trainable), *adapters], _chooser(of)
 

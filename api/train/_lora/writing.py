@@ -1,27 +1,21 @@
-"""Getting trained adapters out: into the model's own file, or into a folder for peft."""
+"""Putting trained adapters into the model's own file."""
 
-import json
 import re
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping
-from pathlib import Path
 
 import numpy as np
-import safetensors.numpy
 from onnx import ModelProto, NodeProto, numpy_helper
 
 from ...builder.dtypes import Array
 from ...builder.errors import ModelError
 from ...builder.files.embedded import all_graphs, defined_names
 from ...builder.ir.node import Origin
-from ...export.atomic import replacing
 from ...export.emit.naming import UniqueNames
 from ...gradgen.analysis.parameters import Arrays, Layer, Product, linear_layers, storage_of
-from .._files import Parts, PathLike
 from .._weights.matching import MismatchError
 from .._weights.placing import add_initializer
 from .._weights.record import Record
-from .adapters import factor_names
 from .nodes import AdapterNodes
 
 _VIEWS = ("Identity", "Cast", "Transpose")
@@ -167,38 +161,3 @@ class Merging:
                 f"the node {min(missing)[1]!r} lies in a local function, where no adapter can be "
                 "put. Inline the model's functions with onnx.inliner, and give that file."
             )
-
-
-def write_peft_folder(folder: PathLike, weights: Mapping[str, Array], parts: Parts) -> None:
-    alphas, root = parts.alphas, parts.root
-    if not alphas:
-        raise ModelError("this step trains no LoRA, so it has no adapter. Use write_model.")
-    factors = {name for module in alphas for name in factor_names(module)}
-    if others := [name for name in weights if name not in factors]:
-        raise ModelError(
-            f"this step also changes {others[0]!r}, which an adapter cannot hold. Use write_model."
-        )
-    prefix = f"{root}." if root else ""
-    if outside := [module for module in alphas if not module.startswith(prefix)]:
-        raise ModelError(f"the module {outside[0]!r} is not inside {root!r}. Give another root.")
-    own_alphas = {module.removeprefix(prefix): alpha for module, alpha in alphas.items()}
-    ranks = {m.removeprefix(prefix): len(weights[factor_names(m)[0]]) for m in alphas}
-    rank, alpha = next(iter(ranks.values())), next(iter(own_alphas.values()))
-    config = {
-        "peft_type": "LORA",
-        "r": rank,
-        "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
-        "fan_in_fan_out": parts.fan_in_fan_out,
-        "target_modules": list(ranks),
-        "rank_pattern": {module: own for module, own in ranks.items() if own != rank},
-        "alpha_pattern": {module: own for module, own in own_alphas.items() if own != alpha},
-    }
-    tensors = {f"base_model.model.{n.removeprefix(prefix)}": a for n, a in weights.items()}
-    try:
-        Path(folder).mkdir(parents=True, exist_ok=True)
-    except (OSError, TypeError) as error:
-        raise ModelError(f"cannot make the folder {folder!r}: {error}. Choose another.") from None
-    paths = Path(folder, "adapter_model.safetensors"), Path(folder, "adapter_config.json")
-    with replacing(*paths) as (numbers, settings):
-        numbers.write(safetensors.numpy.save(tensors, {"format": "pt"}))
-        settings.write(json.dumps(config, indent=2).encode() + b"\n")

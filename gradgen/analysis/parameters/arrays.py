@@ -189,6 +189,10 @@ class Arrays:
                 contents[".".join(scopes[:depth])].append(origin)
         return contents
 
+    def has_module(self, origin: Origin) -> bool:
+        """Whether one of PyTorch's exporters has noted where this node ran."""
+        return bool(call_behind(origin)) or origin.name.startswith("/")
+
     def is_plain_layer(self, origin: Origin) -> bool:
         """Whether the module of this node is known to be just a Linear or a Conv."""
         if call := call_behind(origin):
