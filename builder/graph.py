@@ -12,6 +12,7 @@ from onnx import ModelProto, TypeProto
 from . import primitives as P
 from .dtypes import DType, as_dtype
 from .errors import DTypeError, Error, ShapeError, UnknownNameError, suggestion
+from .files.conventions import DECLARED_WEIGHT
 from .files.embedded import Lifted
 from .files.provenance import Notes
 from .files.reclaiming import count_weights, reclaim
@@ -188,7 +189,10 @@ class Graph:
             )
         as_dtype(copy.dtype)
         count_weights(copy.nbytes)
-        return self._add_weight(name, ArrayStorage(copy))
+        weight = self._add_weight(name, ArrayStorage(copy))
+        self._description = self._description or ModelProto()
+        self._description.graph.value_info.add(name=name, doc_string=DECLARED_WEIGHT)
+        return weight
 
     def _add_weight(self, name: str, storage: Storage) -> Tensor:
         self._weights[name] = self._register(name, P.weight(storage))

@@ -13,5 +13,8 @@ FORWARD_KEY = "onnxgrad.forward"
 # Node metadata: the function that the node gives the result of. See `marks.py`.
 MARK_KEY = "onnxgrad.mark"
 
+# The description of a weight that was made with `Graph.weight`, and so is no exporter's buffer.
+DECLARED_WEIGHT = "onnxgrad.weight"
+
 # Converters write these for sizes that have no name, so two of them need not be equal.
 NOT_SIZE_NAMES = frozenset({"", "?", "None", "none", "null", "-1", "*", "unknown"})

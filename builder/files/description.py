@@ -7,7 +7,7 @@ from typing import Any
 from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper
 
 from ..dtypes import to_onnx_type
-from .conventions import FORWARD_KEY, MARK_KEY, ORDER_KEY
+from .conventions import DECLARED_WEIGHT, FORWARD_KEY, MARK_KEY, ORDER_KEY
 from .storage import Storage
 
 
@@ -49,6 +49,12 @@ def description_of(model: ModelProto) -> ModelProto:
     inner = (v for v in model.graph.value_info if v.metadata_props or v.doc_string)
     description.graph.value_info.extend([*inner, *_ends(model)])
     return description
+
+
+def declared_weights(description: ModelProto | None) -> set[str]:
+    """The names of the weights that a user has made, in this Graph or in one that was saved."""
+    values = description.graph.value_info if description else ()
+    return {info.name for info in values if info.doc_string == DECLARED_WEIGHT}
 
 
 def structure_digest(graph: GraphProto, aliases: Container[str]) -> str:

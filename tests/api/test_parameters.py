@@ -212,6 +212,14 @@ def test_what_has_no_role_stays_frozen_until_it_is_named():
     assert_trains_as(lambda mean, w: (X - mean) @ w, [B, W], ["*", "mean"])
 
 
+def test_a_weight_that_the_user_has_declared_is_a_parameter_in_every_file():
+    g = og.Graph()
+    og.save({"y": g.input("x", "float32", ["n", 3]) * g.weight("gain", B)}, "first.onnx")
+    g = og.load("first.onnx")
+    og.save({"z": og.sin(g["y"] + g.weight("phase", B[::-1]))}, "model.onnx")
+    assert_trains_as(lambda gain, phase: np.sin(X * gain + phase), [B, B[::-1]])
+
+
 @pytest.mark.parametrize(
     ("make", "fingerprint"),
     [

@@ -72,7 +72,7 @@ PLAIN_FAMILIES = {
     "gemma": ("GemmaForCausalLM", {"head_dim": 16}),
     "granite": ("GraniteForCausalLM", {"residual_multiplier": 0.5}),
     "smollm3": ("SmolLM3ForCausalLM", {}),
-    "phi": ("PhiForCausalLM", {"num_key_value_heads": 4}),
+    "phi": ("PhiForCausalLM", {"num_key_value_heads": 4, "partial_rotary_factor": 1.0}),
     "phi3": ("Phi3ForCausalLM", {"original_max_position_embeddings": 64}),
 }
 

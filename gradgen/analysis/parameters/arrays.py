@@ -14,6 +14,7 @@ from onnx import NodeProto
 from ....builder import match
 from ....builder import primitives as P
 from ....builder.dtypes import Array, is_float
+from ....builder.files.description import declared_weights
 from ....builder.files.provenance import Call, Noted, call_of
 from ....builder.files.storage import Storage
 from ....builder.files.weight_names import is_generated, unpacked_name
@@ -141,6 +142,13 @@ class Arrays:
                 for operand in node.inputs:
                     if operand.node.op in (P.Weight, P.Identity):
                         self._users[self.matcher.source(operand)][node.origin] = None
+
+    @functools.cached_property
+    def declared(self) -> set[Tensor]:
+        """The weights that a user has made with `Graph.weight`."""
+        graphs = filter(None, dict.fromkeys(array.graph for array in self.names))
+        names = {graph: declared_weights(graph._description) for graph in graphs}
+        return {t for t in self.names if t.graph is None or t.name in names[t.graph]}
 
     @property
     def lost(self) -> list[str]:

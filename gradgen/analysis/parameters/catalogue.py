@@ -166,8 +166,7 @@ def _kind(arrays: Arrays, array: Tensor, roles: set[Role]) -> tuple[Kind, str]:
         return "setting", _TABLE
     if array.ndim == 0 and not roles:
         return "unknown", "a scalar, which may be a constant"
-    if array.graph is None or array.graph._file is None:
-        # Its user has declared it with `Graph.weight`.
+    if array in arrays.declared:
         return "parameter", ""
     if not roles:
         return "unknown", "in no layer, so it may be a fixed table"
