@@ -5,10 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from .. import match
 from .. import primitives as P
 from ..dtypes import BOOL, INT64
 from ..errors import DTypeError, Error, ShapeError
 from ..ir import sizes
+from ..ir.node import Node
 from ..ir.sizes import Dim, Shape, Size, product
 from ..ir.tensor import Tensor
 from ..ir.values import elements, known_array, sizes_tensor
@@ -67,6 +69,24 @@ def take_along_axis(x: Operand, indices: Operand, axis: int | None) -> Tensor:
         broadcast_to(t, P.replace_axes(others, [axis], [t.shape[axis]])) for t in (x, index)
     )
     return P.TakeAlong(x, index, axis=axis)
+
+
+def by_whole_slices(node: Node) -> Tensor | None:
+    """A TakeAlong or TakeAlongAdd as a Take or TakeAdd, if its index repeats one vector.
+
+    Graph networks write `scatter_add` so, as PyTorch wants an index in the shape of the updates.
+    """
+    (x, index, *_), (y,), axis = node.inputs, node.outputs, node.attrs["axis"]
+    column = match.source(index, P.Expand)
+    if not all(t.has_rank for t in (x, y, column)) or y.ndim < 2:
+        return None
+    others = [P.replace_axes(t.shape, [axis], [1]) for t in (x, y)]
+    wanted = P.replace_axes((1,) * y.ndim, [axis], [index.shape[axis]])
+    if others[0] != others[1] or (1,) * (y.ndim - column.ndim) + column.shape != wanted:
+        return None
+    if node.op is P.TakeAlong:
+        return P.Take(x, flatten(column), axis=axis, ordered=False)
+    return take_add(x, flatten(column), y.shape[axis], axis) if x.dims == index.dims else None
 
 
 def last_writer_along(index: Tensor, shape: Shape, axis: int) -> Tensor:

@@ -5,7 +5,7 @@ to no mask at all, also where each is multiplied by a mask of rows that only a r
 """
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,7 +14,9 @@ from ...builder import ops
 from ...builder import primitives as P
 from ...builder.dtypes import Array
 from ...builder.ir.node import Primitive, scope
+from ...builder.ir.sizes import at_least, broadcast_shapes
 from ...builder.ir.tensor import Tensor
+from ...builder.ir.walk import ancestors
 
 Mask: TypeAlias = Tensor | bool
 # Each product is a set of (Tensor, whether it must hold).
@@ -24,6 +26,7 @@ _TRUE: _Sum = frozenset({frozenset()})
 _FALSE: _Sum = frozenset()
 # Past these a mask counts as a Tensor of its own, or the sums could grow exponentially.
 _MOST_LITERALS, _DEEPEST = 12, 6
+_MOST_FOLDED = 2**16
 
 
 def _literal(mask: Tensor, holds: bool = True) -> _Sum:
@@ -48,6 +51,31 @@ def _product(a: _Sum, b: _Sum) -> _Sum:
 
 def _rank(literal: tuple[Tensor, bool]) -> tuple[bool, int]:
     return literal[0].value is not None, literal[0].node.serial
+
+
+def _with_value(mask: Tensor) -> Tensor:
+    """Fold a constant mask that is too large for the builder to have done so."""
+    if mask.value is not None or mask.is_fed:
+        return mask
+    values: dict[Tensor, Any] = {}
+    for node in ancestors([mask], follow=lambda n: [x for x in n.inputs if x.value is None]):
+        y, arrays = node.outputs[0], [values.get(x, x.value) for x in node.inputs]
+        is_known = all(array is not None and array.dtype != object for array in arrays)
+        if not (is_known and node.op.fold and y.has_rank and at_least(_MOST_FOLDED, y.size)):
+            return mask
+        with np.errstate(all="ignore"):
+            found = node.op.fold(*arrays, **node.attrs)
+        values[y] = None if found is None else np.asarray(found, y.dtype)
+    mask.value = values[mask]
+    return mask
+
+
+def _is_tight(mask: Mask, products: _Sum) -> bool:
+    """Whether it is no larger than its literals, so that it fits wherever they do."""
+    literals = [t for product in products for t, _ in product]
+    if isinstance(mask, bool) or not all(t.has_rank for t in (mask, *literals)):
+        return True
+    return mask.shape == broadcast_shapes(*(t.shape for t in literals))
 
 
 def _is_short(products: _Sum) -> bool:
@@ -76,7 +104,7 @@ class Logic:
             return _TRUE if mask else _FALSE
         if mask not in self._sums:
             op, inputs, found = mask.node.op, mask.node.inputs, None
-            if mask.value is not None:
+            if _with_value(mask).value is not None:
                 found = self._folded(_literal(mask))
             elif op is P.Not:
                 found = _literal(inputs[0], False)
@@ -110,7 +138,7 @@ class Logic:
             truth = first if (truth == first).all() else truth
         key = truth.shape, truth.tobytes()
         if key not in self._constants:
-            self._constants[key] = ops.constant(truth)
+            self._constants[key] = _with_value(ops.constant(truth))
         return self._constants[key]
 
     def parts(self, mask: Mask) -> tuple[Mask, Mask]:
@@ -123,19 +151,25 @@ class Logic:
             True, True, frozenset({p - {(known[0], True)} for p in products})
         ), known[0]
 
+    def _each(self, products: Iterable[frozenset[tuple[Tensor, bool]]]) -> list[Mask]:
+        ordered = sorted(products, key=lambda product: sorted(map(_rank, product)))
+        return [self._joined(True, True, frozenset({product})) for product in ordered]
+
+    def terms(self, mask: Mask) -> list[Mask]:
+        """Masks of which this is the union. It is taken apart only if that frees a constant."""
+        products = self._sum(mask)
+        has_constant = any(t.value is not None for product in products for t, _ in product)
+        return self._each(products) if has_constant and len(products) > 1 else [mask]
+
     def factors(self, mask: Mask, is_wanted: Callable[[Tensor], bool]) -> tuple[list[Mask], Mask]:
         """The wanted factors that all terms of the mask share, and the rest of the mask."""
         products = self._sum(mask)
         shared = frozenset.intersection(*products) if products else frozenset()
-        common = sorted((literal for literal in shared if is_wanted(literal[0])), key=_rank)
+        common = frozenset(literal for literal in shared if is_wanted(literal[0]))
         if not common:
             return [], mask
-        terms = sorted(
-            (p.difference(common) for p in products), key=lambda p: sorted(map(_rank, p))
-        )
-        rest = (self._joined(True, True, frozenset({term})) for term in terms)
-        factors: list[Mask] = [t if holds else self.opposite(t) for t, holds in common]
-        return factors, functools.reduce(self.either, rest)
+        rest = functools.reduce(self.either, self._each(product - common for product in products))
+        return self._each(frozenset({literal}) for literal in common), rest
 
     def _joined(self, a: Mask, b: Mask, products: _Sum, op: Primitive = P.And) -> Mask:
         products = self._folded(products)
@@ -145,7 +179,11 @@ class Logic:
         def build() -> Mask:
             same = [mask for mask in (a, b) if self._sum(mask) == products]
             if same or len(products) > 1:
-                return same[0] if same else op(ops.as_tensor(a), ops.as_tensor(b))
+                found = same[0] if same else op(ops.as_tensor(a), ops.as_tensor(b))
+                if _is_tight(found, products):
+                    return found
+            if len(products) > 1:
+                return functools.reduce(P.Or, map(ops.as_tensor, self._each(products)))
             *first, last = sorted(*products, key=_rank)
             factor = last[0] if last[1] else self.opposite(last[0])
             rest = self._joined(True, True, frozenset({frozenset(first)}))

@@ -16,6 +16,7 @@ from ...builder.ir.sizes import Dim, Shape, at_least, product
 from ...builder.ir.tensor import Tensor
 from ...builder.ir.values import shape_of, sizes_tensor
 from ...builder.ir.walk import ancestors
+from ...builder.ops.gather import by_whole_slices
 from ..analysis.indices import max_pool_of
 from ..analysis.zeros import keeps_zeros, places_zeros, zeros_come_from
 from .logic import Logic, Mask
@@ -36,6 +37,22 @@ def _spread(mask: Mask, shape: Shape, axes: Iterable[int]) -> Tensor:
     """The mask at the full size along `axes`."""
     ranked, axes = ops.with_rank(ops.as_tensor(mask), len(shape)), list(axes)
     return ops.broadcast_to(ranked, P.replace_axes(ranked.shape, axes, [shape[i] for i in axes]))
+
+
+def _unmerged(mask: Tensor, shape: Shape) -> tuple[Tensor, Shape]:
+    """The mask and its tensor's shape, with an axis that a reshape has merged split again.
+
+    Einsum merges the rows with other axes for its matrix product, which fills a mask of rows out.
+    """
+    filled = match.source(mask, P.Reshape)
+    varying = [axis for axis, size in enumerate(mask.shape) if size != 1]
+    if filled.node.op is not P.Expand or len(varying) != 1 or filled.size != shape[varying[0]]:
+        return mask, shape
+    (axis,), small = varying, ops.with_rank(filled.node.inputs[0], filled.ndim)
+    if any(own not in (1, full) for own, full in zip(small.shape, filled.shape, strict=True)):
+        return mask, shape
+    split = ops.reshape(small, mask.shape[:axis] + small.shape + mask.shape[axis + 1 :])
+    return split, shape[:axis] + filled.shape + shape[axis + 1 :]
 
 
 def _reshaped(mask: Tensor, old: Shape, new: Shape) -> tuple[Tensor, Shape]:
@@ -247,13 +264,19 @@ class Supports:
             return masks[0]
         if op.kind == "reduction" and op is not P.CumSum:
             return self.along_any(masks[0], y.ndim, _worked_on(node))
-        # A factor that is the same along the axes which the node works on stays a factor.
-        steady, rest = self._logic.factors(masks[0], functools.partial(_is_steady, node))
-        if op.kind in match.VIEWS:
+        if op in (P.TakeAlong, P.TakeAlongAdd) and (same := by_whole_slices(node)) is not None:
+            return self._combined(same.node, masks)
+        terms = self._logic.terms(masks[0]) if op.kind in match.VIEWS else masks[:1]
+        return functools.reduce(either, (self._moved_by_factors(node, term) for term in terms))
+
+    def _moved_by_factors(self, node: Node, mask: Mask) -> Mask:
+        """A factor that is the same along the axes which the node works on stays a factor."""
+        steady, rest = self._logic.factors(mask, functools.partial(_is_steady, node))
+        if node.op.kind in match.VIEWS:
             moved = [self._moved(node, each) for each in (*steady, *self._logic.parts(rest))]
         else:
             moved = [*(self._carried(node, each) for each in steady), self._moved(node, rest)]
-        return functools.reduce(both, [True, *moved])
+        return functools.reduce(self._logic.both, [True, *moved])
 
     def along_any(self, mask: Mask, rank: int, axes: Iterable[int]) -> Mask:
         """Whether it holds anywhere along `axes`, which keep a size of 1."""
@@ -315,7 +338,7 @@ class Supports:
                     ranked, tuple(new if n == old else n for n, old, new in sizes)
                 )
             if op is P.Reshape:
-                return self._in_shape(*_reshaped(ranked, x.shape, y.shape))
+                return self._in_shape(*_reshaped(*_unmerged(ranked, x.shape), y.shape))
             if op is P.Transpose:
                 moved = op(ranked, **attrs)
                 return (

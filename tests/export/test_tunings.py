@@ -276,3 +276,31 @@ def test_the_gradients_of_each_sample_are_made_in_their_final_layout(width, prov
         rows = normal(count, width)
         expected = np.cos(np.float64(rows) @ stored.T)[:, :, None] * rows[:, None]
         assert_close_overall(run_model(model, {"xs": rows}, provider)[0], expected, 1e-5)
+
+
+def test_short_dots_and_sums_avoid_the_slow_kernels(provider):
+    a, b = (og.Graph().input("a", "float32", ["n", 4, 3]), normal(200, 4, 3))
+    model = export([og.einsum("zui,zui->zu", a, b), og.sum(a[..., None], 2)])
+    assert "MatMul" not in op_types(model)
+    values = normal(200, 4, 3)
+    dots, sums = run_model(model, {"a": values}, provider)
+    assert_close(dots, (values * b).sum(-1))
+    assert_close(sums, values.sum(-1, keepdims=True))
+
+
+def test_a_scatter_of_whole_rows_through_einsum_has_a_mask_of_rows(provider):
+    """Row 2 is NaN and unread. 1200 columns are more than the builder folds."""
+    g = og.Graph()
+    x, index = g.input("x", "float32", ["n", 1200]), g.input("index", "int64", ["m"])
+    w = normal(200, 200) / 14
+    parts = [
+        og.einsum("zui,uw->zwi", (half**2).reshape(-1, 200, 3), w) for half in og.split(x, 2, 1)
+    ]
+    h = og.concatenate([part.reshape(-1, 600) for part in parts], 1)
+    picked = og.op("GatherElements", h, og.broadcast_to(index[:, None], [index.shape[0], 1200]))
+    model = export([og.grad(picked, x)])
+    assert op_types(model).count("ReduceSum") <= 1
+    values = normal(3, 1200) * np.float32([[1], [1], [np.nan]])
+    (found,) = run_model(model, {"x": values, "index": np.array([0, -2, 0])}, provider)
+    expected = 2 * np.nan_to_num(values) * np.tile(np.repeat(w.sum(1), 3), 2) * [[2], [1], [0]]
+    assert_close_overall(found, expected.astype("f"), 1e-5)

@@ -255,3 +255,23 @@ def test_sizes_that_do_not_fit_are_refused():
     for feeds in ({"a": np.eye(2, 3), "b": np.ones(2)}, {"a": np.eye(3), "b": np.ones(1)}):
         with pytest.raises(og.RunError):
             session.run(feeds)
+
+
+@pytest.mark.parametrize("n", [2, 3, 6])
+def test_small_matrices_are_pivoted_in_whole_batches(n, provider):
+    a, b = inputs("float64", ["batch", n, n], ["batch", n, 2])
+    model = export([f(og.linalg, a, b) for f in FUNCTIONS.values()])
+    assert {"Loop", "ArgMax"}.isdisjoint(op_types(model))
+    orders = itertools.islice(itertools.permutations(range(n)), 0, None, 1 + n // 6 * 30)
+    exchanges = np.eye(n)[list(orders)] * (-1.0) ** np.arange(n)
+    matrices = np.concatenate([regular(n, 5), exchanges, exchanges + 1e-13])
+    feeds = {"a": matrices, "b": regular(n, len(matrices), seed=1)[..., :2]}
+    results = run_session(plain_session(model, provider), feeds)
+    for f, actual in zip(FUNCTIONS.values(), results, strict=True):
+        assert_close_overall(actual, f(np.linalg, *feeds.values()), 1e-14)
+
+
+def test_a_small_det_whose_partial_products_overflow():
+    a, _ = inputs("float64", ["batch", 4, 4])
+    diagonals = np.array(list(itertools.permutations([1e200, -2e200, 1e-200, 3e-200])))
+    np.testing.assert_allclose(run([og.det(a)], {"a": diagonals[..., None] * np.eye(4)})[0], -6)

@@ -1,5 +1,6 @@
 """Broadcasts whose plain form is slow in the CPU's kernels, or leaves a GPU."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from ....builder import match, ops
@@ -86,6 +87,31 @@ def _against_short_rows(y: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
         return None
     pairs = zip((a, b), is_column, strict=True)
     return y.node.op(*(ops.concatenate([x] * int(y.shape[-1]), -1) if f else x for x, f in pairs))
+
+
+@lowering(P.Mul)
+def _without_last_one(y: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
+    """A last axis of size 1 hides short rows from the rule above."""
+    if not y.has_rank or y.ndim < 3 or y.shape[-1] != 1 or y.shape[-2] not in range(2, 5):
+        return None
+    if (2 in spread(a)) == (2 in spread(b)) or not in_derivative() or not _is_worthwhile(y):
+        return None
+    return ops.expand_dims(P.Mul(*(ops.reshape(x, x.shape[:-1]) for x in (a, b))), -1)
+
+
+@lowering(P.Transpose)
+def _transpose_without_ones(y: Tensor, x: Tensor, perm: tuple[int, ...]) -> Tensor | None:
+    """The kernel is twelve times as fast if one axis moves, and counts those of size 1 too."""
+    kept = [axis for axis in perm if x.shape[axis] != 1]
+    if _moves_one_axis(perm) or not _moves_one_axis(kept) or not _is_worthwhile(y):
+        return None
+    core = ops.reshape(x, [size for size in x.shape if size != 1])
+    return ops.reshape(ops.transpose(core, list(map(sorted(kept).index, kept))), y.shape)
+
+
+def _moves_one_axis(perm: Sequence[int]) -> bool:
+    rests = ([axis for axis in perm if axis != moved] for moved in perm)
+    return any(rest == sorted(rest) for rest in rests)
 
 
 @lowering(P.Expand)

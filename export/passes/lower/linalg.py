@@ -18,8 +18,9 @@ from ....builder.ir.node import Primitive, Signature, Tensors
 from ....builder.ir.tensor import Tensor
 from ..marks import is_result_of, marked
 from ..rewriter import Rules
-from . import elimination
+from . import elimination, small_systems
 from .elimination import LDU, LU, parity
+from .rotations import is_small
 from .triangular import rows_at, solve_triangular
 
 RULES = Rules()
@@ -90,23 +91,33 @@ def _product(numbers: Tensor) -> Tensor:
 
 @_computes(P.Det)
 def _det(a: Tensor) -> Tensor:
+    if is_small(a.shape[-1]):
+        return small_systems.det(a)
     return parity(_lu(a).order, a.dtype) * _product(_lu(a).pivots)
 
 
 @_computes(P.DetSign)
 def _det_sign(a: Tensor) -> Tensor:
+    if is_small(a.shape[-1]):
+        return small_systems.det_sign(a)
     return parity(_lu(a).order, a.dtype) * ops.prod(ops.sign(_lu(a).pivots), -1)
 
 
 @_computes(P.LogAbsDet)
 def _log_abs_det(a: Tensor) -> Tensor:
+    if is_small(a.shape[-1]):
+        return functools.reduce(P.Add, map(ops.log, small_systems.magnitudes(a)))
     return ops.sum(ops.log(ops.abs(_lu(a).pivots)), -1)
 
 
-_computes(P.Cholesky)(elimination.cholesky)
+@_computes(P.Cholesky)
+def _cholesky(a: Tensor) -> Tensor:
+    return small_systems.cholesky(a) if is_small(a.shape[-1]) else elimination.cholesky(a)
 
 
 def _solved(a: Tensor, b: Tensor) -> Tensor:
+    if is_small(a.shape[-1]):
+        return small_systems.solve(a, b)
     source, is_transposed = _untransposed(a)
     if is_result_of(P.Cholesky, source):
         return solve_triangular(a, b, is_lower=not is_transposed)

@@ -3,11 +3,13 @@
 from ....builder import ops
 from ....builder import primitives as P
 from ....builder.dtypes import FLOAT32, FLOAT64
-from ....builder.ir.sizes import product
+from ....builder.ir.sizes import at_least, product
 from ....builder.ir.tensor import Tensor
 from ..rewriter import current
-from ..tables import in_derivative, is_small, spread, tuning
+from ..tables import in_derivative, is_for_cpu, is_small, spread, tuning
 from .scales import factorings
+
+_LONGEST_DOT = 64
 
 
 def _matrix(x: Tensor, rows: list[int], columns: list[int]) -> Tensor:
@@ -47,3 +49,24 @@ def _transpose_factors(y: Tensor, x: Tensor, perm: tuple[int, ...]) -> Tensor | 
     if not all(spread(factor) < spread(x) for factor in x.node.inputs):
         return None
     return P.Mul(*(ops.transpose(ops.with_rank(each, x.ndim), perm) for each in x.node.inputs))
+
+
+@tuning(P.MatMul)
+def _short_dots(y: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
+    """MatMul takes 100 ns for each matrix of a batch, however small it is."""
+    if y.dtype not in (FLOAT32, FLOAT64) or is_small(y) or y.shape[-2:] != (1, 1):
+        return None
+    if a.shape[-1] != b.shape[-2] or b.ndim == 2 or not is_for_cpu():
+        return None
+    if not at_least(_LONGEST_DOT, a.shape[-1]):
+        return None
+    return ops.reshape(ops.sum(ops.squeeze(a, -2) * ops.squeeze(b, -1), -1, True), y.shape)
+
+
+@tuning(P.ReduceSum)
+def _sum_without_last_one(y: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor | None:
+    """With a last axis of size 1 the kernel is twenty times as slow."""
+    if is_small(x) or x.shape[-1] != 1 or not is_for_cpu():
+        return None
+    others = [axis for axis in axes if axis < x.ndim - 1]
+    return ops.reshape(ops.sum(ops.squeeze(x, -1), others, keepdims=True), y.shape)

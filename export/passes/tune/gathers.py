@@ -4,6 +4,7 @@ from ....builder import ops
 from ....builder import primitives as P
 from ....builder.ir.sizes import Shape, product
 from ....builder.ir.tensor import Tensor
+from ....builder.ops.gather import by_whole_slices
 from ..kernel import kernels
 from ..rewriter import current
 from ..tables import tuning
@@ -35,3 +36,8 @@ def _gather_nd(y: Tensor, x: Tensor, index: Tensor) -> Tensor | None:
     depth = int(index.shape[-1])
     rows = ops.reshape(x, [product(x.shape[:depth]), *x.shape[depth:]])
     return ops.take(rows, _flat_index(index, x.shape), 0)
+
+
+@tuning(P.TakeAlong, P.TakeAlongAdd)
+def _whole_slices(y: Tensor, *operands: Tensor, axis: int) -> Tensor | None:
+    return by_whole_slices(y.node)
