@@ -284,8 +284,8 @@ def test_short_dots_and_sums_avoid_the_slow_kernels(provider):
     assert "MatMul" not in op_types(model)
     values = normal(200, 4, 3)
     dots, sums = run_model(model, {"a": values}, provider)
-    assert_close(dots, (values * b).sum(-1))
-    assert_close(sums, values.sum(-1, keepdims=True))
+    assert_close(dots, (values * b).sum(-1), 1e-6)
+    assert_close(sums, values.sum(-1, keepdims=True), 1e-6)
 
 
 def test_a_scatter_of_whole_rows_through_einsum_has_a_mask_of_rows(provider):
