@@ -1,4 +1,4 @@
-"""Stated limits, each set above real use."""
+"""The fixed limits that the docs list. Each is set above real use."""
 
 # The last opset whose changes were read against the importers. A newer onnx package may know more.
 NEWEST_OPSET = 29

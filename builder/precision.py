@@ -1,4 +1,4 @@
-"""Building a graph again in another float dtype: for `load(dtype=...)`, and for a check's twin."""
+"""Building a graph again in another float dtype, for `load(dtype=...)` and for `check`."""
 
 import warnings
 from collections.abc import Container, Iterable, Iterator, MutableMapping, Sequence

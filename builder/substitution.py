@@ -1,4 +1,9 @@
-"""Computing Tensors with other values in place of some of those that they read."""
+"""Computing Tensors with other values in place of some of those that they use.
+
+This serves `og.substitute` and the call of a loaded model, which substitutes its inputs. A new
+value may have other dynamic sizes than the old one, so the sizes that were derived from the old one
+are replaced too.
+"""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -44,7 +49,7 @@ def check_replaceable(tensors: Collection[Tensor], nodes: Sequence[Node], verb: 
 
 
 class Overriding(Interpreter):
-    """Shows later readers another value for some tensors. Their Residuals keep the computed one."""
+    """Gives later nodes another value for some tensors. Their Residuals keep the computed one."""
 
     def __init__(self, overridden: Iterable[Tensor]) -> None:
         self._computed = {tensor: tensor for tensor in overridden}
@@ -155,7 +160,7 @@ class Substitution(Overriding):
         return inner.get(new, new)
 
     def _fitted(self, new: Tensor, old: Tensor, env: Env) -> Tensor:
-        """`new` in the shape that the readers of `old` count on. A size of its own may change."""
+        """`new` in the shape that the users of `old` count on. A size of its own may change."""
         if not old.has_rank:
             return new
         if not new.has_rank:

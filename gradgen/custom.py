@@ -1,4 +1,8 @@
-"""Derivatives that users state: rules for operators, and gradients for pieces of graph."""
+"""Derivatives that users supply: rules for operators, and gradients for functions.
+
+A custom gradient is traced into a Custom node, which holds the backward function as a graph.
+Reverse mode applies that graph, and forward mode its transpose, if it is linear.
+"""
 
 import functools
 import math

@@ -1,4 +1,8 @@
-"""grad, jvp and hvp."""
+"""grad, jvp and hvp: checking a request, and running the transforms in order.
+
+Each linearizes the nodes between `x` and `y`. `grad` then transposes them. At the end, the masking
+pass keeps discarded elements from turning the result into NaN.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -129,7 +133,7 @@ def finished(tangent: Tangent, like: Tensor) -> Tensor:
     """A derivative as users get it: a Tensor of its own, in the dtype and graph of `like`."""
     result = ops.astype(zero_tangent(like) if tangent is None else tangent, like.dtype)
     if isinstance(scope.origin, DerivativeOf) and scope.origin.premises and result.has_rank:
-        # The slope of a + b reads neither, yet the file must take both to compare their sizes.
+        # The gradient of a + b uses neither, yet the file must take both to compare their sizes.
         result = P.Assume(result, sizes_tensor(result.shape, premises=scope.origin.premises))
     result = P.Identity(result)
     # One that uses only the weights of a called model would pass for a Tensor of that model.

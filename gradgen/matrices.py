@@ -1,4 +1,8 @@
-"""Jacobians and Hessians: the linear graph applied to a whole basis at once."""
+"""Jacobians and Hessians.
+
+A Jacobian is the JVP, or its transpose, applied to every unit vector. The graph is linearized once,
+and only its linear part is batched over those vectors, so the forward pass runs once.
+"""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -181,7 +185,7 @@ def jacobian(
         chunk_size: Take that many directions at a time, to bound the memory.
 
     Returns:
-        A Tensor of the shape `y.shape + x.shape`, or with `batched`, `y.shape + x.shape[1:]`.
+        A Tensor of the shape `y.shape + x.shape`. `batched` drops axis 0 of `x.shape`.
 
     Example:
         >>> x = og.Graph().input("x", "float32", ["n"])

@@ -72,7 +72,7 @@ def primitive_jvp(*ops: Primitive) -> Callable[[_Rule], _Rule]:
 
 
 def slope_rule(op: Primitive, slope: Callable[[Tensor, Tensor], Tensor]) -> None:
-    """Register an elementwise function by its slope."""
+    """Register an elementwise function by its derivative."""
 
     def adapter(node: Node, inputs: Tensors, outputs: Tensors, tangents: Any) -> Tangents:
         return (tangents[0] * slope(outputs[0], inputs[0]),)

@@ -1,4 +1,8 @@
-"""og.custom_root, and its rules: the implicit function theorem."""
+"""og.custom_root, which differentiates a solution by the implicit function theorem.
+
+If `f(x, a) = 0` for all `a`, then `df/dx @ dx = -df/da @ da`. So the tangent of the solution comes
+from one linear system, and the steps of the solver are never differentiated.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any

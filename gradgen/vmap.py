@@ -1,4 +1,4 @@
-"""og.vmap."""
+"""og.vmap: trace a function on a placeholder for one item, and then batch the traced graph."""
 
 import functools
 from collections.abc import Callable

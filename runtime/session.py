@@ -171,7 +171,7 @@ class Session:
     ) -> dict[str, DeviceArray]:
         """Run the model like `run`, but leave the outputs in the provider's memory.
 
-        They are `DeviceArray`s, which you can feed again without a copy.
+        Each is a `DeviceArray`, which you can feed again without a copy.
         """
         names = self.output_names if outputs is None else self._chosen(outputs)
         checked = self._signature.checked({} if feeds is None else feeds)

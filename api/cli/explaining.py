@@ -83,7 +83,10 @@ def _class_weights(name: str, y: Tensor, choice: str | None, axis: int | None) -
     if choice != "top" and not (choice.isdecimal() and len(choice) < 19):
         raise Error(f"--class takes a number from 0, `top` or `sum`, not {choice!r}.")
     if y.ndim == 0:
-        raise Error(f"--class needs an --of with classes, and {name!r} is a single number.")
+        raise Error(
+            f"--class needs an --of with classes, and {name!r} is a single number. Leave --class "
+            "out, or choose another --of."
+        )
     if axis is None and (axis := found.class_axis) is None:
         raise Error(
             f"the model does not tell which axis of {name!r}, of shape {list(y.shape)}, holds the "
@@ -93,7 +96,8 @@ def _class_weights(name: str, y: Tensor, choice: str | None, axis: int | None) -
     count, classes = y.shape[axis], ops.arange(y.shape[axis])
     if choice != "top" and isinstance(count, int) and int(choice) >= count:
         raise Error(
-            f"--class {choice} is beyond the {count} classes on axis {axis}, counted from 0."
+            f"--class {choice} is beyond the {count} classes on axis {axis}, counted from 0. "
+            "Choose a smaller number."
         )
     chosen = ops.argmax(y, axis, keepdims=True) if choice == "top" else classes[int(choice)]
     title = "the top class" if choice == "top" else f"class {choice}"
@@ -209,7 +213,10 @@ def explain(
 
     with extending(model, output, of, sources, target, straight_through, prefix, False) as request:
         if len(request.ys) > 1:
-            raise Error(f"explain takes one --of, not {listing(list(request.named_ys))}.")
+            raise Error(
+                f"explain takes one --of, not {listing(list(request.named_ys))}. Choose one of "
+                "them."
+            )
         ((name, y),) = request.named_ys.items()
         settings["cotangent"] = _class_weights(name, y, chosen_class, class_axis)
         _add_attributions(request, method, settings)

@@ -167,7 +167,10 @@ class Text(_Subject):
         self._attribution, length = found[tokens], tokens.shape[1]
         padding = length - len(ids) if isinstance(length, int) else 0
         if padding < 0 or (padding and "attention_mask" not in graph.inputs):
-            raise Error(f"the text has {len(ids)} tokens, and the model takes {length}. Change it.")
+            raise Error(
+                f"the text has {len(ids)} tokens, and the model takes {length}. Shorten the text, "
+                "or export the model with a dynamic length."
+            )
         rows = {
             "attention_mask": np.ones_like(ids),
             "token_type_ids": np.array(self._encoded.type_ids),
@@ -189,7 +192,10 @@ class Text(_Subject):
         """The text, with each token in red if it counts for the result and in blue if against."""
         sample = attributions[self._attribution][0].astype(np.float64)
         if len(sample) < len(self._encoded.ids):
-            raise Error("X has no row for each token, so there is no heat map. Leave out --wrt.")
+            raise Error(
+                "cannot draw a heat map of the text, since the value of --wrt has no row for each "
+                "token. Leave out --wrt."
+            )
         rows = sample.reshape(len(sample), -1)[: len(self._encoded.ids)]
         scores = rows.sum(1) if is_signed else np.abs(rows).sum(1)
         # Several tokens may share a character, and special ones have none.

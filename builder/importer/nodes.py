@@ -1,4 +1,10 @@
-"""Building the nodes of an ONNX graph, one by one."""
+"""Building the nodes of an ONNX graph, one by one.
+
+Each node is upgraded to the form of opset 18, and its importer decomposes it into primitives. The
+original is usually kept beside the result, in a Fused node, so that export can still use its
+kernel. A node that cannot be decomposed is kept as it is, with the reason. That reason becomes an
+error only if a derivative has to pass through the node.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The table of importers, each of which states an ONNX operator in primitives."""
+"""The table of importers, each of which decomposes an ONNX operator into primitives."""
 
 from __future__ import annotations
 

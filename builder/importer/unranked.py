@@ -1,4 +1,4 @@
-"""Operators on tensors of unknown rank, stated on their elements in a row or in a matrix."""
+"""Operators on tensors of unknown rank, which work on their elements as a row or a matrix."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,9 @@
-"""The one loop that walks nodes and builds them again. Each transform overrides what it needs."""
+"""The one loop that walks nodes and builds them again. Each transform overrides what it needs.
+
+Nodes never change, so to replace a value is to rebuild all that depends on it. The loop keeps a map
+from old Tensors to new ones, shares every node whose operands are unchanged, and enters the bodies
+of If and Loop. Substitution, batching, masking and the passes of export are its subclasses.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Nodes, the primitives that make them, and the record of where each came from."""
+"""Nodes, the primitives that make them, and the record of where each came from.
+
+Calling a `Primitive` on Tensors runs its shape rule and makes a `Node`, as `bind` does in JAX.
+Nodes are numbered as they are made, so sorting by number gives a topological order. There is no
+list of a graph's nodes: a result's graph is whatever can be reached from it.
+"""
 
 from __future__ import annotations
 

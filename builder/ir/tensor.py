@@ -1,4 +1,8 @@
-"""The symbolic Tensor."""
+"""The symbolic Tensor: one output of a node, with a dtype and a shape.
+
+Its operators are implemented in `builder/ops`, which imports this module. So they are looked up in
+tables that `ops` fills when it is imported.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,10 @@
-"""What is known of a Tensor's elements before run time, and the Tensors that hold sizes."""
+"""What is known of a Tensor's elements before run time, and the Tensors that hold sizes.
+
+ONNX computes shapes with ordinary operators: `x.reshape(n, -1)` is Shape, Gather, Concat and
+Reshape. To infer the result's shape, a short integer Tensor carries its elements along as symbolic
+sizes. Where a shape rests on a stored integer, the nodes record that, so that nobody replaces it
+afterwards.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager

@@ -85,7 +85,7 @@ def erfc(x: Operand) -> Tensor:
     """
     x = as_float(x, "erfc")
     wide = widened(x)
-    # Not Abs, whose slope at 0 would make the saved function look flat there.
+    # Not Abs, whose derivative at 0 would make the saved function look flat there.
     sign = where(wide < 0, -1, constant(1, wide.dtype))
     value = (1 - sign) + sign * _upper_tail(sign * wide)
     return P.Surrogate(astype(value, x.dtype), -erf(x))

@@ -1,4 +1,10 @@
-"""If and Loop, whose bodies are closed graphs with explicit captures."""
+"""If and Loop, whose bodies are closed graphs with explicit captures.
+
+A body is traced by calling a function on placeholders. Every outer Tensor that it uses becomes a
+*capture*, that is an operand of the If or Loop node, so walks and transforms need no special case
+to find it. A Loop also returns its *history*, the state at each step, which reverse mode needs and
+export drops if nothing does.
+"""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence

@@ -1,4 +1,10 @@
-"""Nodes that are kept in their ONNX form."""
+"""Nodes that are kept in their ONNX form.
+
+An `Onnx` node is an operator that has no decomposition, and whose shapes come from onnx's own
+inference. A `Fused` node holds an operator such as Gemm beside its decomposition. Derivatives go
+through the decomposition, and export writes the operator unless a derivative needs a value from
+inside it.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field

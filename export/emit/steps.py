@@ -1,4 +1,8 @@
-"""The ONNX graph before it has names."""
+"""The ONNX graph before it has names.
+
+A `Step` is an ONNX node whose operands are objects. Names are given last, once it is known which
+steps are needed and which of them hold a value of the user's model.
+"""
 
 from __future__ import annotations
 

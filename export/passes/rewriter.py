@@ -1,4 +1,8 @@
-"""The engine that rebuilds a graph through rewrite rules, merging equal nodes as it goes."""
+"""The engine that rebuilds a graph through rewrite rules, merging equal nodes as it goes.
+
+A rule is a function that gets a node's operands, and returns a replacement or None. The nodes that
+a rule builds go through the rules in turn, so a single walk applies them all.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Finding the Tensors that a derivative is asked in, though nothing was computed from them."""
+"""Finding the Tensors that a derivative is asked for, though `y` was not computed from them."""
 
 from collections.abc import Sequence
 
@@ -29,7 +29,7 @@ def _joined_inputs(ys: Sequence[Tensor]) -> tuple[Tensor, ...]:
 
 
 def _sources(node: Node) -> Sequence[Tensor]:
-    # The slope of 3 * x reads no x, yet it is no mistake to ask for the next derivative.
+    # The gradient of 3 * x uses no x, yet it is no mistake to ask for the next derivative.
     if isinstance(node.origin, DerivativeOf):
         return [*stated_inputs(node), *node.origin.ys]
     return stated_inputs(node)

@@ -1,4 +1,4 @@
-"""What the way an index was made says of where it points."""
+"""Where an index can point, judging from how it was computed."""
 
 from ...builder import primitives as P
 from ...builder.dtypes import INT32, INT64

@@ -40,7 +40,7 @@ def _products_before(rows: Tensor) -> Tensor:
 
 @primitive_jvp(P.ReduceProd)
 def _prod(y: Tensor, tangents: Any, x: Tensor, axes: Axes) -> Tensor:
-    # The slope is the product of the other elements. Dividing y by x would fail at zeros.
+    # The derivative is the product of the other elements. Dividing y by x would fail at zeros.
     last = range(x.ndim - len(axes), x.ndim)
     moved = ops.moveaxis(x, axes, last)
     rows = ops.reshape(moved, [*moved.shape[: last.start], product(moved.shape[last.start :])])

@@ -1,4 +1,8 @@
-"""What holds for all feeds and all float weights: sizes, and the values of indices and masks."""
+"""What holds for all feeds and all float weights: sizes, and the values of indices and masks.
+
+A sparsity pattern is only as sharp as this knowledge. With constant indices a gather selects
+exactly those elements, and with unknown ones it may select any.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Losses that subtract two terms whose slopes cancel where the prediction is confident."""
+"""Losses that subtract two terms whose derivatives cancel where the prediction is confident."""
 
 from collections.abc import Callable
 

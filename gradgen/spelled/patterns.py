@@ -1,4 +1,4 @@
-"""The table of patterns, and the pass that puts their statements into a list of nodes."""
+"""The table of patterns, and the pass that puts their replacements into a list of nodes."""
 
 import functools
 from collections.abc import Callable, Container, Iterable, Sequence

@@ -1,4 +1,8 @@
-"""Apply a graph to many values at once. The batch is always axis 0."""
+"""Apply a graph to many values at once, for `vmap` and for Jacobians.
+
+Each node that depends on an item is rebuilt by its batching rule, with the batch as axis 0. All
+other nodes are shared between the items.
+"""
 
 from collections.abc import Container, Mapping, Sequence
 from itertools import compress

@@ -1,4 +1,9 @@
-"""Forward mode: extend a graph with the tangents of its values."""
+"""Forward mode: extend a graph with the tangents of its values.
+
+Only the *active* nodes, those on a path from `x` to `y`, get their JVP rule applied. The new nodes
+are linear in the tangents, which lets `transpose.py` run them backwards. Nodes without a derivative
+are collected, so that one error can name them all.
+"""
 
 import functools
 from collections.abc import Container, Iterable, Mapping, Sequence
@@ -92,7 +97,7 @@ class Linearizer:
         return self._residuals[y]
 
     def result(self, y: Tensor, quantised: bool = False) -> Tensor:
-        """Likewise, a node's output as that node's own slope reads it."""
+        """Likewise, a node's output as that node's own derivative uses it."""
         return self.primal(y if y in self._fused else self._residual(y), quantised)
 
     def apply(self, node: Node, tangents: Tangents) -> Tangents:

@@ -1,4 +1,9 @@
-"""Reverse mode's second half: run a linear graph backwards."""
+"""Reverse mode's second half: run a linear graph backwards.
+
+Each linear primitive has an adjoint, such as Pad for Slice. Going from the last node to the first,
+the adjoint turns the cotangent of a node's result into those of its operands, which are added up
+where a value is used twice.
+"""
 
 from collections.abc import Container, Sequence
 

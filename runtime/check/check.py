@@ -1,9 +1,9 @@
 """og.check: exported derivatives against finite differences.
 
-Float32 differences are too noisy to show a small fault, so the work has three parts. In a float64
-twin of the graph, forward mode must match finite differences of the order below, and reverse mode
-must be its transpose. Then the model in its own dtypes must match the twin as well as rounding
-allows.
+Differences in float32 are too noisy to show a small fault, so the check works on a float64 copy of
+the graph, which the code calls its *twin*. There, forward mode must match finite differences of the
+order below, and reverse mode must be its transpose. Then the model in its own dtypes must match
+that copy as well as rounding allows.
 """
 
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""A copy of a graph in float64, on which finite differences are sharp."""
+"""The *twin* of a graph: a copy in float64, on which finite differences are sharp."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias

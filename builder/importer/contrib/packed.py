@@ -1,6 +1,7 @@
 """ONNX Runtime's operators on weights that are packed in blocks of a few bits.
 
-As with all quantised operators, the kernel gives the value and a twin in floats the derivative.
+As with all quantised operators, the kernel gives the value, and the same computation in floats
+gives the derivative.
 """
 
 from collections.abc import Sequence

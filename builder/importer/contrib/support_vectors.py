@@ -31,7 +31,7 @@ def _distances(a: Tensor, b: Tensor, *, metric: str = "sqeuclidean") -> Tensor:
     squares = _squared_distances(*(ops.astype(each, FLOAT64) - origin for each in (a, b)))
     if choice(metric, "metric", "sqeuclidean", "euclidean") == "sqeuclidean":
         return ops.astype(P.Surrogate(ops.maximum(squares, 0), squares), a.dtype)
-    # As for a norm, the slope between points that coincide is 0.
+    # As for a norm, the derivative between points that coincide is 0.
     coincide = squares <= 0
     return ops.astype(ops.where(coincide, 0, ops.sqrt(ops.where(coincide, 1, squares))), a.dtype)
 

@@ -1,1 +1,1 @@
-"""The standard's operators, each stated in primitives."""
+"""The standard's operators, each decomposed into primitives."""

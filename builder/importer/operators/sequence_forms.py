@@ -1,7 +1,8 @@
-"""What a sequence holds, in tensors.
+"""What an ONNX sequence holds, as tensors.
 
-A sequence is a Surrogate: its value is the ONNX sequence, which is written only if a graph output
-or an unknown operator reads it, and its twin records the contents that all other readers use.
+Derivatives follow tensors, so each sequence has two forms, joined by a Surrogate node. One is the
+ONNX sequence itself, which is written only if a graph output or an unknown operator needs it. The
+other lists the tensors in it, and all other nodes use those.
 """
 
 from __future__ import annotations

@@ -1,1 +1,1 @@
-"""Rewrites for speed, which need to know what else reads a value."""
+"""Rewrites for speed, which need to know what else uses a value."""

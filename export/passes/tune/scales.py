@@ -1,7 +1,7 @@
 """Rewrites that multiply small factors together before they meet a large tensor.
 
-A derivative is a long chain of slopes applied to one tangent. Where the tangent is batched, or the
-slopes are broadcast, most of that chain can be done at the smaller size.
+A derivative is a long chain of factors applied to one tangent. Where the tangent is batched, or the
+factors are broadcast, most of that chain can be multiplied out at the smaller size.
 """
 
 import functools

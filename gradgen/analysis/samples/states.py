@@ -1,4 +1,7 @@
-"""What is known of which samples the elements of a tangent come from. None stands for none."""
+"""What the proof knows about a tangent: which sample each of its elements comes from.
+
+A state of None means that the tangent depends on no sample.
+"""
 
 from collections.abc import Iterable
 from typing import NamedTuple, TypeAlias

@@ -160,7 +160,7 @@ def _smoothing_taps(coordinate: Tensor, scale: Tensor, mode: str, a: float) -> T
         as_pixel(ops.floor(coordinate - reach)) + ops.iota(size_of(ops.ceil(2 * reach)), 0, 2) + 1
     )
     offset = (coordinate - ops.astype(index, coordinate.dtype)) * shrink
-    # Unlike abs, this keeps the slope at 0.
+    # Unlike abs, this keeps the derivative at 0.
     distance = ops.where(offset < 0, -offset, offset)
     if mode == "linear":
         return Taps(index, ops.where(distance <= 1, 1 - distance, 0))

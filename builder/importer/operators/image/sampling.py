@@ -45,7 +45,7 @@ def cubic_far(distance: Tensor, a: float) -> Tensor:
 
 
 def taps_around(coordinate: Tensor, mode: str, a: float = CUBIC_COEFFICIENT) -> Taps:
-    """On a pixel, the slope in the coordinate is the one towards the next pixel."""
+    """On a pixel, the derivative along a coordinate is the one towards the next pixel."""
     if mode == "nearest":
         return Taps(ops.expand_dims(as_pixel(ops.round(coordinate)), 0), None)
     whole = ops.floor(coordinate)

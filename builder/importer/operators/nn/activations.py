@@ -1,4 +1,4 @@
-"""Activation functions. At a kink each has PyTorch's slope."""
+"""Activation functions. At a kink each has the derivative that PyTorch gives it."""
 
 import functools
 from collections.abc import Callable, Iterable

@@ -1,8 +1,9 @@
 """Quantised operators.
 
-Each keeps its own kernel for the value, and takes its derivative from a twin in floats. The twin of
-an integer tensor counts in the integer's steps. Wherever an activation is rounded the twin passes a
-Rounding, which refuses a derivative unless the straight-through estimator was asked for.
+Each keeps its own kernel for the value, and takes its derivative from the same computation in
+floats, which the code calls its *twin*. The twin of an integer tensor counts in that integer's
+steps. Wherever an activation is rounded, the twin passes a Rounding node, which refuses a
+derivative unless the straight-through estimator was asked for.
 """
 
 from collections.abc import Sequence
