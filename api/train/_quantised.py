@@ -15,7 +15,7 @@ from ..builder import ops
 from ..builder import primitives as P
 from ..builder.dtypes import FLOAT32, Array, is_float
 from ..builder.importer.contrib.packed import digits_of
-from ..builder.importer.single import op
+from ..builder.importer.operators.nn.quantization import dequantised
 from ..builder.ir.interpreter import Env, Interpreter
 from ..builder.ir.node import Node
 from ..builder.ir.tensor import Tensor
@@ -24,6 +24,8 @@ from ..gradgen.analysis.parameters import Parameter, storage_of
 from ..gradgen.analysis.parameters.quantisation import kernel_behind, operands_of
 
 _PACKED = "MatMulNBits"
+# The operators that may have several weights in a byte, and which of their inputs that is.
+_POSITIONS = {_PACKED: 1, "DequantizeLinear": 0}
 _UNSUPPORTED = ("MatMulBnb4", "GatherBlockQuantized", "QMoE")
 # A bias has 32 bits, and counts in the product of the steps of a weight and of an activation.
 _BIAS_UNIT = 2.0**-15
@@ -57,8 +59,19 @@ def is_trainable(parameter: Parameter) -> bool:
     found = parameter.quantisation
     if found is None or found.op_type in _UNSUPPORTED or "int" not in parameter.tensor.dtype.name:
         return False
-    is_reordered = found.op_type == _PACKED and operands_of(found.node)[4] is not None
-    return not is_reordered and not parameter.copies
+    if not _is_packed(parameter):
+        return not parameter.copies
+    operands = operands_of(found.node)
+    is_reordered = found.op_type == _PACKED and operands[4] is not None
+    is_direct = kernel_behind(operands[_POSITIONS[found.op_type]]) is kernel_behind(
+        parameter.tensor
+    )
+    return is_direct and not is_reordered and not parameter.copies
+
+
+def _is_packed(parameter: Parameter) -> bool:
+    assert parameter.quantisation is not None
+    return parameter.quantisation.op_type == _PACKED or _bits(parameter) < 8
 
 
 def _bits(parameter: Parameter) -> int:
@@ -97,38 +110,39 @@ def _rounded(copy: Tensor, parameter: Parameter) -> Tensor:
     return P.Surrogate(ops.clip(ops.round(steps) + middle, low, high), steps)
 
 
+def _packed_product(levels: Tensor, operands: Sequence[Any], attrs: Mapping[str, Any]) -> Tensor:
+    x, _, scales, zeros, _, bias = operands[:6]
+    rows, bits = attrs["N"], attrs.get("bits", 4)
+    blocks = ops.reshape(levels, [rows, -1, attrs["block_size"]])
+    zero: Any = 2 ** (bits - 1)
+    if zeros is not None:
+        own = ops.astype(zeros, FLOAT32) if is_float(zeros.dtype) else digits_of(zeros, rows, bits)
+        zero = ops.reshape(own, [rows, -1, 1])[:, : blocks.shape[1]]
+    matrix = (blocks - zero) * ops.reshape(ops.astype(scales, FLOAT32), [rows, -1, 1])
+    y: Tensor = ops.widened(x) @ ops.reshape(matrix, [rows, -1])[:, : attrs["K"]].T
+    return y if bias is None else y + ops.widened(bias)
+
+
 class _Dequantising(Interpreter):
-    """Puts a product in floats in the place of each MatMulNBits, whose bytes have no derivative."""
+    """Computes in floats what uses packed weights, since ONNX Runtime cannot pack them again."""
 
     def __init__(self, levels: Mapping[Node, Tensor]) -> None:
         self._levels = levels
 
     def visit(self, node: Node, env: Env) -> Sequence[Tensor]:
         kernel = kernel_behind(node.inputs[0]) if node.op is P.Surrogate else node
-        is_kernel = kernel is not node and kernel.op is P.Onnx
-        if (
-            not is_kernel
-            or kernel.attrs["form"].op_type != _PACKED
-            or kernel.origin is not node.origin
-        ):
+        is_kernel = kernel is not node and kernel.op is P.Onnx and kernel.origin is node.origin
+        if not is_kernel or (form := kernel.attrs["form"]).op_type not in _POSITIONS:
             return super().visit(node, env)
-        x, packed, scales, zeros, _, bias = (env.get(t, t) for t in operands_of(kernel)[:6])
-        if (levels := self._levels.get(kernel_behind(packed))) is None:
+        operands, attrs = [env.get(t, t) for t in operands_of(kernel)], form.attribute_values()
+        levels = self._levels.get(kernel_behind(operands[_POSITIONS[form.op_type]]))
+        if levels is None:
             return super().visit(node, env)
-        attrs = kernel.attrs["form"].attribute_values()
-        rows, bits = attrs["N"], attrs.get("bits", 4)
-        blocks = ops.reshape(levels, [rows, -1, attrs["block_size"]])
-        zero: Any = 2 ** (bits - 1)
-        if zeros is not None:
-            own = (
-                ops.astype(zeros, FLOAT32)
-                if is_float(zeros.dtype)
-                else digits_of(zeros, rows, bits)
-            )
-            zero = ops.reshape(own, [rows, -1, 1])[:, : blocks.shape[1]]
-        matrix = (blocks - zero) * ops.reshape(ops.astype(scales, FLOAT32), [rows, -1, 1])
-        y = ops.widened(x) @ ops.reshape(matrix, [rows, -1])[:, : attrs["K"]].T
-        y = y if bias is None else y + ops.widened(bias)
+        if form.op_type == _PACKED:
+            y = _packed_product(levels, operands, attrs)
+        else:
+            layout = attrs.get("axis", 1), attrs.get("block_size", 0)
+            y = dequantised(levels, operands[1], operands[2], *layout)
         return [ops.assume_shape(ops.astype(y, node.outputs[0].dtype), node.outputs[0].dims)]
 
 
@@ -138,17 +152,9 @@ def with_float_copies(
     """Compute `tensors` from these copies, by name, in the place of the quantised weights."""
     env, packed = Env(), {}
     for name, copy in copies.items():
-        weight, found = trained[name].tensor, trained[name].quantisation
-        levels = _rounded(copy, trained[name])
-        if found is not None and found.op_type == _PACKED:
+        weight, levels = trained[name].tensor, _rounded(copy, trained[name])
+        if _is_packed(trained[name]):
             packed[kernel_behind(weight)] = levels
-        elif _iinfo(weight.dtype).bits < 8:
-            # ONNX Runtime has no Cast to these types.
-            zero, opset = np.zeros((), weight.dtype), 25 if "2" in weight.dtype.name else 21
-            numbers = op(
-                "QuantizeLinear", ops.stop_gradient(levels), np.float32(1), zero, opset=opset
-            )
-            env[weight] = P.Surrogate(numbers, levels)
         else:
             env[weight] = P.Surrogate(ops.astype(levels, weight.dtype), levels)
     _Dequantising(packed).run(ancestors(tensors) if copies else (), env)

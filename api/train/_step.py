@@ -267,7 +267,7 @@ def save_step(
         weights = weights_by_name(graph, [value, *shown])
         arrays = Arrays(weights, [value])
         patterns: list[Any] = [each for each in listed if not isinstance(each, LoRA)]
-        trained, skipped, held = select(arrays, value, patterns, frozen, bool(loras))
+        trained, skipped, held = select(arrays, value, patterns, frozen, bool(loras), bool(staged))
         (tracked, *shown), updated = with_statistics([value, *shown], arrays.by_name)
         if tracked is not value:
             value, arrays = tracked, Arrays(weights, [tracked])

@@ -12,6 +12,7 @@ from ...builder.ir.node import differentiable_inputs
 from ...builder.ir.tensor import Tensor
 from ...builder.ir.walk import ancestors
 from ...gradgen.analysis.parameters import NOT_FLOAT, Arrays, Parameter, parameters_of
+from .._quantised import is_trainable
 
 Patterns: TypeAlias = str | Tensor | Sequence[str | Tensor]
 
@@ -92,7 +93,12 @@ def _warn(
 
 
 def select(
-    arrays: Arrays, loss: Tensor, trainable: Patterns, frozen: Patterns, may_be_empty: bool
+    arrays: Arrays,
+    loss: Tensor,
+    trainable: Patterns,
+    frozen: Patterns,
+    may_be_empty: bool,
+    trains_quantised: bool = False,
 ) -> Selection:
     wanted, unwanted = _texts(trainable, arrays, "trainable"), _texts(frozen, arrays, "frozen")
     parameters = parameters_of(arrays, apart={*wanted, *unwanted})
@@ -106,6 +112,9 @@ def select(
         if name not in matched or name in held:
             continue
         has_effect = not used.isdisjoint([each.tensor, *(t for t, _ in each.copies.values())])
+        if trains_quantised and is_trainable(each):
+            selection.trained[name] = each
+            continue
         if name in named:
             if not (is_float(each.tensor.dtype) and has_effect):
                 reason = _NO_DERIVATIVE if is_float(each.tensor.dtype) else NOT_FLOAT
@@ -121,10 +130,13 @@ def select(
         selection.trained[name] = each
     if not selection.trained and not may_be_empty:
         examples = [f"{name!r} is {why}" for name, why in (unknown or selection.skipped).items()]
+        is_quantised = any(is_trainable(parameters[name]) for name in selection.skipped)
         cause = "; ".join(examples[:3]) or "trainable selects no weight that is not frozen"
         raise Error(
             f"there is nothing to train: {cause}. Choose other weights, or give a name in full to "
             "train what a glob leaves alone."
+            + " `onnxgrad train` trains quantised weights."
+            * (is_quantised and not trains_quantised)
         )
     for name in arrays.lost:
         if any(fnmatchcase(name, p) for p in wanted) and not any(
