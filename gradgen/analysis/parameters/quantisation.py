@@ -94,4 +94,6 @@ def quantisations(arrays: Arrays) -> dict[Tensor, Quantisation]:
                 weight = arrays.matcher.source(numbers, *match.VIEWS)
                 if weight in arrays.names:
                     found[weight] = Quantisation(form.op_type, attrs, scale, zero, axis, node)
-    return found
+    # The importer reads a zero point of 4 bits with a DequantizeLinear of its own.
+    zeros = {arrays.matcher.source(each.zero) for each in found.values() if each.zero is not None}
+    return {weight: each for weight, each in found.items() if weight not in zeros}
