@@ -13,10 +13,15 @@ def snippets(page):
     return re.findall(r"^```(python|sh)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-def commands(block):
-    """The onnxgrad commands of a shell block. `view` waits for a person; test-view covers it."""
-    lines = [shlex.split(line, comments=True) for line in block.replace("\\\n", " ").splitlines()]
-    return [words[1:] for words in lines if words[:1] == ["onnxgrad"] and words[1] != "view"]
+def run_commands(block):
+    """Run the lines of a shell block that call onnxgrad or Python. `view` waits for a person."""
+    for line in block.replace("\\\n", " ").splitlines():
+        match shlex.split(line, comments=True):
+            case ["python", "-c", program]:
+                exec(program, {})
+            case ["onnxgrad", command, *arguments] if command != "view":
+                done = cli(command, *arguments)
+                assert done.status == 0, (line, done)
 
 
 def run_snippets(page):
@@ -25,7 +30,6 @@ def run_snippets(page):
     for language, block in snippets(page):
         if language == "python":
             exec(compile(block, page.name, "exec"), namespace)
-        for arguments in commands(block) if language == "sh" else ():
-            done = cli(*arguments)
-            assert done.status == 0, (arguments, done)
+        else:
+            run_commands(block)
     return namespace
