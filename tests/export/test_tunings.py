@@ -304,3 +304,18 @@ def test_a_scatter_of_whole_rows_through_einsum_has_a_mask_of_rows(provider):
     (found,) = run_model(model, {"x": values, "index": np.array([0, -2, 0])}, provider)
     expected = 2 * np.nan_to_num(values) * np.tile(np.repeat(w.sum(1), 3), 2) * [[2], [1], [0]]
     assert_close_overall(found, expected.astype("f"), 1e-5)
+
+
+@pytest.mark.parametrize("k", [-2, 0, 1])
+def test_triangles_of_pairwise_differences(k, provider):
+    def function(xp, x):
+        squares = ((x[:, None] - x[1:]) ** 2).sum(-1)
+        return xp.tril(squares, k), xp.triu(1 / squares, k + 2)
+
+    model = export(function(og, og.Graph().input("x", "float32", ["n", 3])))
+    assert {"Trilu", "Expand"} <= set(op_types(model)) and "Where" not in op_types(model)
+    for x in normal(0, 3), normal(1, 3), normal(6, 3):
+        with np.errstate(divide="ignore"):
+            expected = function(np, x)
+        for actual, each in zip(run_model(model, {"x": x}, provider), expected, strict=True):
+            np.testing.assert_allclose(actual, each, 1e-5)

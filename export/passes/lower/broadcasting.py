@@ -5,7 +5,7 @@ from typing import Any
 
 from ....builder import match, ops
 from ....builder import primitives as P
-from ....builder.dtypes import FLOAT16, FLOAT32
+from ....builder.dtypes import FLOAT16, FLOAT32, is_float
 from ....builder.ir.sizes import at_least, is_static, product
 from ....builder.ir.tensor import Tensor
 from ....builder.ir.values import sizes_tensor
@@ -87,6 +87,42 @@ def _against_short_rows(y: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
         return None
     pairs = zip((a, b), is_column, strict=True)
     return y.node.op(*(ops.concatenate([x] * int(y.shape[-1]), -1) if f else x for x, f in pairs))
+
+
+@lowering(P.Add, P.Sub, P.Mul, P.Div)
+def _pairs_of_short_rows(y: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
+    """In `x[:, None] - x`, for points in space, Expand repeats a row five times as fast."""
+    if not y.has_rank or y.ndim < 3 or y.shape[-1] not in range(2, 5) or not _is_worthwhile(y):
+        return None
+    for row, other in ((a, b), (b, a)):
+        if {1, 2, 3} & spread(row) == {1, 3} and {1, 2} <= spread(other):
+            if at_least(_MOST_COPIES, y.shape[-2]):
+                return None
+            shape = (*row.shape[:-2], *y.shape[-2:])
+            rows = kernel("Expand", row, sizes_tensor([y.shape[-2], 1]), shape=shape)
+            return y.node.op(rows, b) if row is a else y.node.op(a, rows)
+    return None
+
+
+def _counts_along(x: Tensor, axis: int, y: Tensor) -> bool:
+    """Whether x numbers the places of y along that axis, which counts from the end."""
+    is_iota = match.source(x, P.Reshape).node.op is P.Iota
+    return is_iota and spread(x) == {axis} and x.size == y.shape[-axis]
+
+
+@lowering(P.Where)
+def _triangle(y: Tensor, condition: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
+    """Trilu takes a third of the time of Where, and needs no mask."""
+    sides = match.operands(condition, P.LessOrEqual)
+    if not sides or a.dims != y.dims or match.constant(b) != 0 or not _is_worthwhile(y):
+        return None
+    for is_upper, (above, k) in enumerate((sides, sides[::-1])):
+        places = match.operands(above, P.Sub)
+        if k.dims == () and places and all(map(_counts_along, places, (1, 2), (y, y))):
+            return (
+                kernel("Trilu", a, k, shape=y.shape, upper=is_upper) if is_float(y.dtype) else None
+            )
+    return None
 
 
 @lowering(P.Mul)

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from ....builder import ops
 from ....builder.dtypes import DType
+from ....builder.ir import sizes
 from ....builder.ir.tensor import Tensor
-from .triangular import blocks_of, cropped, padded, rows_at, solve_block, stepped
+from .triangular import blocks_of, cropped, padded, rows_at, solve_block, stepped, window, with_size
 
 
 class LU(NamedTuple):
@@ -75,6 +76,7 @@ def lu(a: Tensor) -> LU:
     """With partial pivoting. Columns are held as rows, and a panel of them is done at a time."""
     n = a.shape[-1]
     count, width = blocks_of(n)
+    side = count * width
 
     def eliminate(index: Tensor, panel: Tensor, is_free: Tensor) -> list[Tensor]:
         here = ops.reshape(index, [1])
@@ -86,14 +88,19 @@ def lu(a: Tensor) -> LU:
         return [panel - row * multipliers, is_free, multipliers, pivot, place]
 
     def factor_panel(index: Tensor, rest: Tensor, is_free: Tensor) -> list[Tensor]:
-        panel = ops.where(is_free, ops.narrow(rest, -2, ops.as_size(index) * width, width), 0)
+        start = ops.as_size(index) * width
+        rest = with_size(rest, side - start, side)
+        panel = ops.where(is_free, ops.narrow(rest, -2, 0, width), 0)
         (_, is_free), (multipliers, pivots, places) = stepped(width, eliminate, panel, is_free)
         order = ops.squeeze(places, -1)
         upper = solve_block(_unit_lower(multipliers, order), rows_at(rest, order, -1).mT)
-        return [rest - upper.mT @ multipliers, is_free, multipliers, upper, pivots, places]
+        later, beside = (ops.narrow(x, -2, width, side - start - width) for x in (rest, upper.mT))
+        upper = ops.embed_axes(upper, {a.ndim - 1: (start, side, 1)})
+        return [later - beside @ multipliers, is_free, multipliers, upper, pivots, places]
 
-    whole = padded(a.mT, count * width)
-    _, (multipliers, upper, *columns) = stepped(count, factor_panel, whole, _all_free(whole))
+    whole = padded(a.mT, side)
+    _, made = stepped(count, factor_panel, whole, _all_free(whole), changing=[-2])
+    multipliers, upper, *columns = made
     multipliers, upper = cropped(multipliers, n), cropped(upper, n)
     pivots, order = (ops.narrow(ops.squeeze(column, -1), -1, 0, n) for column in columns)
     pivots = _with_nan_of(multipliers, pivots)
@@ -121,24 +128,31 @@ def ldu(a: Tensor) -> LDU:
 
 
 def cholesky(a: Tensor) -> Tensor:
+    """Columns are held as rows. A step finds a block of them from the parts of the earlier ones
+    that lie below, and only its square on the diagonal goes column by column."""
     n = a.shape[-1]
     count, width = blocks_of(n)
-    side = count * width
 
-    def factor_panel(block: Tensor, rest: Tensor) -> list[Tensor]:
+    def eliminate(index: Tensor, square: Tensor) -> list[Tensor]:
+        here = ops.reshape(index, [1])
+        column = ops.take(square, here, -2)
+        column = column / ops.sqrt(ops.take(column, here, -1))
+        return [square - column.mT * column, column]
+
+    def factor_panel(block: Tensor, earlier: Tensor) -> list[Tensor]:
         start = ops.as_size(block) * width
-        places = ops.iota(side) - start
+        rows = sizes.minimum(width, n - start)
+        earlier, left = with_size(earlier, start, n - start), n - start - rows
+        beside, below = window(earlier, 0, start, 0, rows), window(earlier, 0, start, rows, left)
+        square = window(a, start, rows, start, rows).mT - beside.mT @ beside
+        _, (square,) = stepped(width, eliminate, padded(ops.triu(square), width))
+        square = cropped(ops.triu(square), rows)
+        rest = solve_block(
+            square.mT, window(a, start + rows, left, start, rows).mT - beside.mT @ below
+        )
+        places = {a.ndim - 2: (0, width, 1), a.ndim - 1: (start, n, 1)}
+        columns = ops.embed_axes(ops.concatenate([square, rest], -1), places)
+        return [ops.concatenate([below, rest], -2), columns]
 
-        def eliminate(index: Tensor, panel: Tensor) -> list[Tensor]:
-            here = ops.reshape(index, [1])
-            column = ops.take(panel, here, -2)
-            row = ops.narrow(column, -1, start, width)
-            root = ops.sqrt(ops.take(row, here, -1))
-            column = ops.where(places >= here, column / root, 0)
-            return [panel - (row / root).mT * column, column]
-
-        _, (columns,) = stepped(width, eliminate, ops.narrow(rest, -2, start, width))
-        return [rest - columns.mT @ columns, columns]
-
-    _, (columns,) = stepped(count, factor_panel, padded(a.mT, side))
+    _, (columns,) = stepped(count, factor_panel, window(a, 0, 0, 0, n), changing=[-2, -1])
     return cropped(columns, n).mT
