@@ -1,7 +1,9 @@
 """LoRA against peft, step by step, on small language models from three exporters."""
 
 import importlib.util
+import json
 import warnings
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -9,6 +11,7 @@ import pytest
 
 import onnxgrad as og
 from support.hosts import ROOT
+from support.peers import EXPORTERS, export_module, perturbed
 from support.running import assert_close_overall
 
 pytestmark = pytest.mark.peers
@@ -61,6 +64,7 @@ def from_genai(model, precision):
     built = kind(config, types.FLOAT, stored, "cpu", "cache", options)
     built.make_model("source")
     built.save_model(".")
+    Path("genai_config.json").write_text(json.dumps({"model": {"type": config.model_type}}))
 
 
 def write(model, exporter, precision):
@@ -178,3 +182,45 @@ def test_a_glob_finds_a_module_of_the_default_exporter():
     assert step.size == WIDTH * WIDTH
     step = og.train.save_step("model.onnx", "step.onnx", "causal_lm")
     assert step.size == small_model("llama", "float32").num_parameters()
+
+
+def mixed_network():
+    """Its layers lie in containers that are never called, which the legacy exporter leaves out."""
+    import torch
+    from torch import nn
+
+    class Network(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stem = nn.Conv2d(2, 4, 3, 2, 1)
+            self.folded = nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4))
+            self.attention = nn.MultiheadAttention(4, 2, batch_first=True)
+            self.heads = nn.ModuleDict({"a": nn.Linear(4, 4), "b": nn.Linear(4, 4, bias=False)})
+
+        def forward(self, x):
+            h = self.folded(self.stem(x).tanh()).flatten(2).transpose(1, 2)
+            h = h + self.attention(h, h, h)[0]
+            return self.heads["b"](self.heads["a"](self.heads["a"](h).tanh()))
+
+    torch.manual_seed(0)
+    return perturbed(Network(), 0.1), torch.randn(2, 2, 5, 5)
+
+
+@pytest.mark.parametrize("exporter", EXPORTERS)
+def test_peft_gives_the_trainers_loss_or_the_adapter_is_refused(exporter):
+    model, x = mixed_network()
+    onnx.save(export_module(model, {"x": x.numpy()}, {}, exporter), "model.onnx")
+    batch = {"x": x.numpy(), "target": np.ones((2, 9, 4))}
+
+    def trained(*loras):
+        step = og.train.save_step("model.onnx", "step.onnx", "mse", loras, og.train.Adam(RATE))
+        trainer = og.train.Trainer(step, provider="cpu", threads=1)
+        trainer.fit([batch] * 5)
+        return trainer
+
+    trainer = trained(og.train.LoRA("stem", 2, 3), og.train.LoRA(["a", "b"], 3))
+    loss = (adapted(model, trainer, "adapter")(x) - 1).square().mean().item()
+    assert_close_overall(trainer.evaluate(batch)["loss"], loss, 1e-4)
+    for target in ("folded.0", "attention", "*out_proj*"):
+        with pytest.raises(og.ModelError, match="not a Linear or a Conv that is called as a module"):
+            trained(og.train.LoRA(target)).write_adapter("refused")

@@ -224,3 +224,39 @@ def test_the_ways_out_that_the_warnings_give_train_everything(name, exporter, tm
     assert step.size == sum(each.numel() for each in module.parameters())
     assert_follows(losses, y, *torch_training(module, x, target))
     assert "may not train" not in said
+
+
+@pytest.mark.parametrize("name", ["llama", "encoder"])
+def test_the_weights_go_into_the_other_exporters_file_with_external_data(name, tmp_path):
+    paths = []
+    for exporter in EXPORTERS:
+        (tmp_path / exporter).mkdir()
+        _, path, x, target = exported(name, exporter, tmp_path / exporter)
+        onnx.save(onnx.load(path), path, save_as_external_data=True, size_threshold=90)
+        paths.append(path)
+    for own, other in (paths, paths[::-1]):
+        step = og.train.save_step(own, tmp_path / "step.onnx", "mse", frozen="*out_proj.bias" * (name == "encoder") or ())
+        trainer, batch = og.train.Trainer(step, provider="cpu"), {"x": x, "target": target}
+        trainer.fit([batch] * 3, 0.02)
+        trainer.write_model(other, tmp_path / "tuned.onnx")
+        y = og.Session(tmp_path / "tuned.onnx", "cpu").run({"x": x})["output"]
+        assert_close_overall(np.mean((y - target) ** 2), trainer.evaluate(batch)["loss"], 1e-4)
+
+
+@pytest.mark.parametrize("dtype", [None, "float64"])
+@pytest.mark.parametrize("exporter", EXPORTERS)
+def test_a_loss_on_forces_follows_pytorch_through_tied_and_merged_weights(exporter, dtype, tmp_path):
+    import torch
+
+    module, path, x, _ = exported("shared", exporter, tmp_path)
+    g, optimizer = og.load(path, dtype=dtype), og.train.SGD(RATE)
+    loss = og.mean((og.grad(g["output"] ** 2, g["x"]) - 1) ** 2)
+    step = og.train.save_step(g, tmp_path / "step.onnx", loss, "*", optimizer)
+    losses = og.train.Trainer(step, provider="cpu").fit([{"x": x}] * 5)
+    places, expected = torch.tensor(x, requires_grad=True), []
+    optimizer = torch.optim.SGD(module.parameters(), RATE)
+    for _ in losses:
+        (forces,) = torch.autograd.grad(module(places).square().sum(), places, create_graph=True)
+        loss = (forces - 1).square().mean()
+        optimizer.zero_grad(), loss.backward(), optimizer.step(), expected.append(loss.item())
+    assert_close_overall(losses, expected, 1e-3)
