@@ -31,6 +31,8 @@ class File(NamedTuple):
     # The weights that are no initializers of its main graph.
     lifted: Mapping[str, Lifted]
     notes: Notes
+    # The operators that take each weight, and where. The Graph may hold only their decompositions.
+    uses: Mapping[str, set[tuple[str, int]]]
 
 
 class Graph:

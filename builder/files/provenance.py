@@ -7,7 +7,7 @@ node which parameters it took, and loading adds the same aliases from those note
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from onnx import GraphProto, NodeProto, StringStringEntryProto, helper
@@ -218,6 +218,16 @@ def _is_alias(node: NodeProto, stored: Mapping[str, Storage]) -> bool:
     is_exporters = re.fullmatch(r"Identity_\d+", str(node.name)) and not name.startswith("Identity")
     is_named = is_exporters or name.startswith("onnx::") or ("." in name and is_layers_name(name))
     return bool(is_named and storage and is_float(storage.dtype))
+
+
+def uses_of(graph: GraphProto, arrays: Container[str]) -> dict[str, set[tuple[str, int]]]:
+    """For each of the arrays, the operators that take it, with its position among their inputs."""
+    uses = defaultdict(set)
+    for node in (node for each in all_graphs(graph) for node in each.node):
+        for position, name in enumerate(node.input):
+            if name in arrays:
+                uses[name].add((str(node.op_type), position))
+    return dict(uses)
 
 
 def read_notes(graph: GraphProto, stored: Mapping[str, Storage]) -> Notes:

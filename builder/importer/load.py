@@ -15,7 +15,7 @@ from ..files.conventions import CONSTANT_PREFIX, NOT_SIZE_NAMES, PRODUCER
 from ..files.description import description_of, structure_digest
 from ..files.embedded import lift_weights
 from ..files.marks import unseal
-from ..files.provenance import Notes, read_notes
+from ..files.provenance import Notes, read_notes, uses_of
 from ..files.reading import Source, read
 from ..files.reclaiming import collecting_seldom
 from ..files.storage import Storage
@@ -122,7 +122,8 @@ def load(
         while (graph := _build(model, weights, names, own, wanted, notes)) is None:
             pass
         path = folder.origin.path.absolute() if folder.origin else None
-        graph._file = File(model.producer_name, path, lifted, notes)
+        uses = uses_of(model.graph, {*weights, *notes.aliases})
+        graph._file = File(model.producer_name, path, lifted, notes, uses)
         return graph
 
 

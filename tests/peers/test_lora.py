@@ -218,9 +218,16 @@ def test_peft_gives_the_trainers_loss_or_the_adapter_is_refused(exporter):
         trainer.fit([batch] * 5)
         return trainer
 
-    trainer = trained(og.train.LoRA("stem", 2, 3), og.train.LoRA(["a", "b"], 3))
+    trainer = trained(
+        og.train.LoRA("stem", 2, 3), og.train.LoRA(["a", *"b" * (exporter == "dynamo")], 3)
+    )
     loss = (adapted(model, trainer, "adapter")(x) - 1).square().mean().item()
     assert_close_overall(trainer.evaluate(batch)["loss"], loss, 1e-4)
+    if exporter == "legacy":
+        with pytest.raises(og.ModelError, match="'b', because the file does not tell which module"):
+            trained(og.train.LoRA("b")).write_adapter("refused")
     for target in ("folded.0", "attention", "*out_proj*"):
-        with pytest.raises(og.ModelError, match="not a Linear or a Conv that is called as a module"):
+        with pytest.raises(
+            og.ModelError, match="not a Linear or a Conv that is called as a module"
+        ):
             trained(og.train.LoRA(target)).write_adapter("refused")

@@ -235,7 +235,9 @@ def test_the_weights_go_into_the_other_exporters_file_with_external_data(name, t
         onnx.save(onnx.load(path), path, save_as_external_data=True, size_threshold=90)
         paths.append(path)
     for own, other in (paths, paths[::-1]):
-        step = og.train.save_step(own, tmp_path / "step.onnx", "mse", frozen="*out_proj.bias" * (name == "encoder") or ())
+        step = og.train.save_step(
+            own, tmp_path / "step.onnx", "mse", frozen="*out_proj.bias" * (name == "encoder") or ()
+        )
         trainer, batch = og.train.Trainer(step, provider="cpu"), {"x": x, "target": target}
         trainer.fit([batch] * 3, 0.02)
         trainer.write_model(other, tmp_path / "tuned.onnx")
@@ -245,7 +247,9 @@ def test_the_weights_go_into_the_other_exporters_file_with_external_data(name, t
 
 @pytest.mark.parametrize("dtype", [None, "float64"])
 @pytest.mark.parametrize("exporter", EXPORTERS)
-def test_a_loss_on_forces_follows_pytorch_through_tied_and_merged_weights(exporter, dtype, tmp_path):
+def test_a_loss_on_forces_follows_pytorch_through_tied_and_merged_weights(
+    exporter, dtype, tmp_path
+):
     import torch
 
     module, path, x, _ = exported("shared", exporter, tmp_path)

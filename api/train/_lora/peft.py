@@ -3,6 +3,7 @@
 import json
 import re
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -25,6 +26,7 @@ from ...gradgen.analysis.parameters import (
 from .._files import Parts, PathLike, PeftNotes
 from .adapters import Adapter, factor_names
 
+_UNKNOWN_MODULE = "the file does not tell which module it was"
 _QKV = ("q_proj", "k_proj", "v_proj")
 _LLAMA = re.compile(r"lm_head|.*\.(self_attn\.(qkv|[qkvo])|mlp\.(gate|up|down))_proj")
 _LFM2 = {
@@ -89,20 +91,35 @@ def _obstacle(arrays: Arrays, product: Product) -> str:
         return ""
     owner, _, end = name.rpartition(".")
     if end != "weight" or f"{owner.removesuffix('out_proj')}in_proj_bias" in arrays.by_name:
-        return "the file does not tell which module it was"
+        return _UNKNOWN_MODULE
     return ""
 
 
-def _true_paths(arrays: Arrays) -> dict[str, str]:
-    """The legacy exporter's paths skip containers that are not called. Weights' names do not."""
-    paths = {}
+def _true_paths(arrays: Arrays) -> dict[str, set[str]]:
+    """For the paths in the legacy exporter's node names, those that the weights' names give.
+
+    The first leave out a container that is never called, such as a ModuleDict.
+    """
+    paths = defaultdict(set)
     for array in arrays.names:
         owner = parameter_name(array).rpartition(".")[0]
         for module in arrays.modules(array) if owner else ():
-            if module.rpartition(".")[2] == owner.rpartition(".")[2]:
-                paths[module] = owner
-    parents = {own.rpartition(".")[0]: true.rpartition(".")[0] for own, true in paths.items()}
-    return parents | paths
+            (parent, _, last), (true_parent, _, true_last) = (
+                m.rpartition(".") for m in (module, owner)
+            )
+            if last == true_last:
+                paths[module].add(owner)
+                paths[parent].add(true_parent)
+    return paths
+
+
+def _true_path(module: str, paths: Mapping[str, set[str]]) -> str:
+    """From the nearest module around it that has a named weight, or "" if that leaves a choice."""
+    parts = module.split(".")
+    for depth in reversed(range(len(parts) + 1)):
+        if found := paths.get(".".join(parts[:depth])):
+            return ".".join([*found, *parts[depth:]]).lstrip(".") if len(found) == 1 else ""
+    return module
 
 
 def peft_notes(
@@ -117,11 +134,10 @@ def peft_notes(
         return PeftNotes({}, {}, dropout, _model_type(built[0].path), widths)
     obstacles = {module: _obstacle(arrays, product) for module, product in firsts.items()}
     paths, names = _true_paths(arrays) if adapters else {}, {}
-    for module in (m for m, product in firsts.items() if not parameter_name(product.weight)):
-        parent, _, last = module.rpartition(".")
-        names[module] = paths.get(
-            module, f"{paths.get(parent) or parent}.{last}" if parent else last
-        )
+    for module, product in firsts.items():
+        if not parameter_name(product.weight):
+            names[module] = _true_path(module, paths)
+            obstacles[module] = obstacles[module] or _UNKNOWN_MODULE * (not names[module])
     return PeftNotes({m: why for m, why in obstacles.items() if why}, names, dropout)
 
 

@@ -42,7 +42,7 @@ def _texts(patterns: Patterns, arrays: Arrays, argument: str) -> list[str]:
 
 
 def _matches(
-    parameters: Mapping[str, Parameter], patterns: Sequence[str], argument: str
+    parameters: Mapping[str, Parameter], patterns: Sequence[str], argument: str, lost: Sequence[str]
 ) -> Iterator[tuple[str, bool]]:
     """Each matching parameter's name, and whether it was given in full."""
     owners = {own: name for name, each in parameters.items() for own in (name, *each.copies)}
@@ -55,8 +55,9 @@ def _matches(
             for name, each in parameters.items()
             if any(fnmatchcase(own, pattern) for own in (name, *each.copies, *each.labels))
         ]
-        if not names:
-            hint = suggestion(pattern, owners)
+        gone = [name for name in lost if fnmatchcase(name, pattern)]
+        if not names and not (gone and argument == "frozen"):
+            hint = f"{gone[0]!r} is {_LOST}.{_UNFOLDED}" if gone else suggestion(pattern, owners)
             raise UnknownNameError(f"{argument} {pattern!r} matches no weight of the model. {hint}")
         yield from ((name, False) for name in names)
 
@@ -102,8 +103,8 @@ def select(
 ) -> Selection:
     wanted, unwanted = _texts(trainable, arrays, "trainable"), _texts(frozen, arrays, "frozen")
     parameters = parameters_of(arrays, apart={*wanted, *unwanted})
-    matches = list(_matches(parameters, wanted, "trainable"))
-    held = {name for name, _ in _matches(parameters, unwanted, "frozen")}
+    matches = list(_matches(parameters, wanted, "trainable", arrays.lost))
+    held = {name for name, _ in _matches(parameters, unwanted, "frozen", arrays.lost)}
     matched, named = {name for name, _ in matches}, {name for name, full in matches if full}
     reached = set(ancestors([loss], arrays.names, differentiable_inputs))
     used = {x for node in reached for x in differentiable_inputs(node)} | {loss}

@@ -209,7 +209,8 @@ def _labels(arrays: Arrays, array: Tensor) -> list[str]:
     if name == array.name:
         return []
     nodes = [user.name for user in arrays.users(array)]
-    end = "bias" if array.ndim == 1 and str(array.name).startswith("onnx::Conv") else "weight"
+    stem = str(array.name).rpartition("_")[0]
+    end = "bias" if stem == "onnx::Add" or (stem, array.ndim) == ("onnx::Conv", 1) else "weight"
     modules = [] if name.endswith("bias") else [f"{each}.{end}" for each in arrays.modules(array)]
     return list(filter(None, (name, *nodes, *modules)))
 

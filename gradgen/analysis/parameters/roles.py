@@ -21,6 +21,8 @@ _POSITIONS: dict[str, dict[Role, tuple[int, ...]]] = {
     "BatchNormalization": {"vector": (1, 2), "statistic": (3, 4)},
     "LayerNormalization": {"vector": (1, 2)},
     "InstanceNormalization": {"vector": (1, 2)},
+    "GroupNormalization": {"vector": (1, 2)},
+    "SimplifiedLayerNormalization": {"vector": (1,)},
     "RMSNormalization": {"vector": (1,)},
     "GatedRMSNorm": {"vector": (1,)},
     "SkipLayerNormalization": {"vector": (2, 3, 4)},
@@ -30,6 +32,8 @@ _POSITIONS: dict[str, dict[Role, tuple[int, ...]]] = {
     "BiasGelu": {"vector": (1,)},
     "FastGelu": {"vector": (1,)},
     "Gemm": {"vector": (2,)},
+    "Conv": {"vector": (2,)},
+    "ConvTranspose": {"vector": (2,)},
     "LSTM": {"matrix": (1, 2), "vector": (3, 7)},
     "GRU": {"matrix": (1, 2), "vector": (3,)},
     "RNN": {"matrix": (1, 2), "vector": (3,)},
@@ -43,6 +47,7 @@ _POSITIONS: dict[str, dict[Role, tuple[int, ...]]] = {
     "QMoE": {"vector": (4, 7)},
     "CausalConvWithState": {"matrix": (1,), "vector": (2,)},
     "LinearAttentionGate": {"vector": (1, 2)},
+    "GroupQueryAttention": {"setting": (7, 8), "vector": (11, 14, 15)},
     "RotaryEmbedding": {"setting": (1, 2, 3)},
     "MRotaryEmbedding": {"setting": (2, 3)},
 }
@@ -52,6 +57,11 @@ _HAS_SETTINGS = re.compile(
 )
 _PRODUCTS = (P.MatMul, P.Conv, P.ConvInput)
 _STEPS = match.Matcher(ignores=lambda node: node.op in (P.Cast, P.Finite, P.Residual, P.Refined))
+
+
+def _role_at(op_type: str, position: int) -> Role | None:
+    listed = (role for role, own in _POSITIONS.get(op_type, {}).items() if position in own)
+    return next(listed, "setting" if position and _HAS_SETTINGS.fullmatch(op_type) else None)
 
 
 def _computing(x: Tensor) -> Node:
@@ -118,9 +128,7 @@ class _Finding:
     def _norm_with_constant_scale(self, x: Tensor) -> bool:
         """PyTorch writes GroupNorm as an InstanceNormalization by ones, and its own scale next."""
         trail = _STEPS.trail(x, ["reshape"])
-        return any(
-            t.node.op is P.Fused and t.node.origin.op == "InstanceNormalization" for t in trail
-        )
+        return any(t.node.origin.op == "InstanceNormalization" for t in trail)
 
     def _elementwise(self, node: Node) -> None:
         a, b = node.inputs
@@ -144,18 +152,9 @@ class _Finding:
                 self.give(stored, "vector")
 
     def _operator(self, node: Node, op_type: str) -> None:
-        inputs = operands_of(node)
-        for role, positions in _POSITIONS.get(op_type, {}).items():
-            for position in positions:
-                self.give(inputs[position], role)
-        if _HAS_SETTINGS.fullmatch(op_type):
-            for x in filter(lambda x: x is not None, inputs[1:]):
-                array = self.arrays.matcher.source(x, P.Cast)
-                if array in self.arrays.names and not self._is_listed(op_type, inputs, x):
-                    self.roles[array].add("setting")
-
-    def _is_listed(self, op_type: str, inputs: list[Tensor], x: Tensor) -> bool:
-        return any(inputs[i] is x for own in _POSITIONS.get(op_type, {}).values() for i in own)
+        for position, x in enumerate(operands_of(node)):
+            if role := _role_at(op_type, position):
+                self.give(x, role)
 
     def visit(self, node: Node) -> None:
         if form := form_of(node):
@@ -183,10 +182,9 @@ def roles_of(arrays: Arrays) -> dict[Tensor, set[Role]]:
     for node in arrays.nodes:
         finding.visit(node)
     for array in arrays.names:
-        # These operators are not always kept whole, so their inputs have no positions.
-        users = {user.op for user in arrays.users(array)}
-        if "GroupQueryAttention" in users:
-            finding.roles[array] = {"vector" if array.ndim == 1 else "setting"}
-        if array in fixed or "GatherBlockQuantized" in users:
+        file = array.graph._file if array.graph else None
+        uses = file.uses.get(str(array.name), ()) if file else ()
+        finding.roles[array].update(filter(None, (_role_at(*use) for use in uses)))
+        if array in fixed:
             finding.roles[array].add("setting")
     return finding.roles
