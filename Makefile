@@ -6,7 +6,7 @@ PYTEST := $(BIN)/pytest
 HOSTS := web view oldest-runtime floors pythons ray gpu-wheel large-model install array-api
 
 .PHONY: demo test lint docs sweep differential operators bench test-peers $(HOSTS:%=test-%)
-.PHONY: test-cuda test-cuda-stand-in cuda-kernels test-webgpu test-webgpu-models
+.PHONY: test-cuda test-cuda-stand-in cuda-kernels test-webgpu test-webgpu-models test-engines
 
 $(VENV)/.has-%: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
@@ -84,6 +84,17 @@ cuda-kernels: $(VENV)-stand-in/.ready
 	mkdir -p build
 	$(STAND_IN) scripts/cuda_kernels.py > build/kernels.py
 	mv build/kernels.py runtime/cuda/kernels.py
+
+# OpenVINO goes without its dependencies, which adds only the package that reports its use.
+$(VENV)-engines/.ready: pyproject.toml
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet -e ".[cpu,dev]" tract opencv-python-headless MNN emx-onnx-cgen \
+		iree-base-compiler iree-base-runtime huggingface_hub
+	$(@D)/bin/pip install --quiet --no-deps openvino
+	touch $@
+
+test-engines: $(VENV)-engines/.ready
+	$(VENV)-engines/bin/pytest -q -s -m hosts tests/hosts/test_engines.py
 
 # Mesa's software driver for Vulkan. Debian 12's is too old for the provider.
 LAVAPIPE ?= $(CURDIR)/build/lavapipe

@@ -70,7 +70,7 @@ def _checked_inputs(inputs: Sequence[Tensor | str], graph: Graph | None) -> list
 
 
 def _emit(prepared: Prepared, listed: list[Tensor] | None) -> Emitter:
-    emitter = Emitter(FORMS, prepared.names)
+    emitter = Emitter(FORMS, prepared.names, prepared.target)
     nodes = prepared.nodes
     live = live_tensors(nodes, prepared.outputs)
     candidates = sorted(prepared.inputs, key=lambda t: prepared.inputs[t].node.serial)
@@ -186,7 +186,8 @@ def assemble(
     name_values(steps, constants, taken)
 
     model = _header(common_opsets(emitter.versions))
-    GraphWriter(Types(block.inputs), forward_names).write(model.graph, block, "main", True)
+    types = Types(block.inputs, prepared.target.has_free_sizes)
+    GraphWriter(types, forward_names).write(model.graph, block, "main", True)
     stored = [*(value for _, value in weights), *constants]
     values = [*stored, *block.inputs, *(value for step in steps for value in step.outputs)]
     model.ir_version = least_ir_version(model, filter(None, values))

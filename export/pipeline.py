@@ -22,6 +22,7 @@ from .passes.lower import LOWERINGS
 from .passes.memory.recomputation import recomputed
 from .passes.rewriter import Rewriter, Rules
 from .passes.tune.loops import with_loops_merged
+from .passes.unrolling import with_short_loops_unrolled
 from .target import Target
 
 _NO_WORK = P.Transpose, P.Expand, P.Cast, P.Fused, P.Onnx
@@ -37,6 +38,7 @@ class Prepared(NamedTuple):
     # Each tensor that the file may take as an input, and the user's Tensor that it stands for.
     inputs: dict[Tensor, Tensor]
     names: dict[Tensor, str]
+    target: Target
 
 
 def _defining(dims: sizes.Shape | UnknownShape) -> list[Tensor]:
@@ -223,4 +225,8 @@ def prepare(outputs: Sequence[Tensor], inputs: Sequence[Tensor], target: Target)
         changed = bool(rewriter.env)
         if rules is TUNINGS and recomputing:
             results, changed = recomputed(results, max(recomputing)), True
-    return Prepared(results, ancestors(results) if changed else nodes, first.inputs, first.names)
+    nodes = ancestors(results) if changed else nodes
+    # A file without a derivative keeps the loops of its model.
+    if not target.has_loops and any(node.origin.order for node in nodes):
+        results, nodes = with_short_loops_unrolled(results, nodes, target, first.names)
+    return Prepared(results, nodes, first.inputs, first.names, target)

@@ -1,4 +1,4 @@
-"""What the providers that a file is meant for have, and lack."""
+"""What the engines and providers that a file is meant for have, and lack."""
 
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -8,7 +8,7 @@ TargetName: TypeAlias = Literal["portable", "cpu", "cuda", "webgpu"]
 
 
 class Target(NamedTuple):
-    """Rules ask these questions, and never which provider it is."""
+    """Rules ask these questions, and never which engine or provider it is."""
 
     # Whether to choose the forms that are quickest in the CPU provider's kernels.
     is_tuned_for_cpu: bool
@@ -30,10 +30,39 @@ class Target(NamedTuple):
     # The highest rank that CUDA's kernels broadcast, transpose, slice and reduce.
     most_axes: int | None = 8
 
+    # ONNX Runtime has the rest with every provider. docs/engines.md says which engine lacks what.
+    # Whether an If on a weight is settled as the file loads, and a Conv of constants computed.
+    folds_constants: bool = True
+    # Whether a dynamic size may be any number. An engine that keeps sizes as formulas cannot divide
+    # or pad by them, nor sum a constant along them in a product.
+    has_free_sizes: bool = True
+    # Whether the filters of a Conv may have a dynamic shape.
+    has_dynamic_filters: bool = True
+    has_grouped_conv_transpose: bool = True
+    # Whether ScatterElements takes any axis and reduction, negative indices, and more indices than
+    # its result has rows.
+    has_every_scatter: bool = True
+    # Whether Loop can stack its rows, and the body of a Scan can use outer values.
+    has_loops: bool = True
+    # Whether Slice takes a negative step.
+    slices_backwards: bool = True
+    # Whether two products may use one square weight, one of them transposed.
+    shares_square_weights: bool = True
+
 
 # A default is what all providers have, unless doing without would slow the CPU down.
 _TARGETS: dict[TargetName, Target] = {
-    "portable": Target(is_tuned_for_cpu=True),
+    "portable": Target(
+        is_tuned_for_cpu=True,
+        folds_constants=False,
+        has_free_sizes=False,
+        has_dynamic_filters=False,
+        has_grouped_conv_transpose=False,
+        has_every_scatter=False,
+        has_loops=False,
+        slices_backwards=False,
+        shares_square_weights=False,
+    ),
     "cpu": Target(
         is_tuned_for_cpu=True,
         has_pool_indices=True,

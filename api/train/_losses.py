@@ -4,13 +4,13 @@ import math
 
 from ..builder import ops
 from ..builder import primitives as P
-from ..builder.dtypes import FLOAT32, INT64, is_float, is_integer
+from ..builder.dtypes import FLOAT32, INT32, INT64, DType, is_float, is_integer
 from ..builder.errors import DTypeError, ShapeError
 from ..builder.ir import sizes
 from ..builder.ir.node import Origin, originating
 from ..builder.ir.sizes import Dim, Shape
 from ..builder.ir.tensor import Tensor
-from ..builder.ir.values import elements, sizes_tensor
+from ..builder.ir.values import sizes_tensor
 from ..builder.ops import Operand
 
 IGNORED = -100
@@ -41,14 +41,20 @@ def _pair(prediction: Operand, target: Operand, loss: str) -> tuple[Tensor, Tens
     return wide, wanted if wanted.dims == () else shaped(wanted, wide.shape, loss)
 
 
-def _in_range(labels: Tensor, classes: Dim) -> Tensor:
-    """A GPU skips a bad index in silence. Shapes are worked out on the host, so let one fail."""
-    is_bad = ops.astype((labels < 0) | (labels >= classes), FLOAT32)
-    (count,) = elements(ops.astype(ops.sum(is_bad), INT64))
+def _checked(labels: Tensor, classes: Dim, dtype: DType) -> tuple[Tensor, Tensor]:
+    """Labels that are safe as indices, and a factor of 1 for the loss that fails if one was not.
+
+    A GPU skips a bad index in silence, but leaves a GatherND of int32 to the CPU, which checks it.
+    On an engine that checks no index, the factor is NaN.
+    """
+    is_bad = (labels < 0) | (labels >= classes)
+    has_bad = ops.sum(ops.astype(is_bad, FLOAT32)) > 0
+    place = ops.reshape(ops.astype(has_bad, INT64), [1, 1])
     limit = f": use 0 to {classes - 1}" if isinstance(classes, int) else ""
-    with originating(Origin("Reshape", BAD_LABEL + limit)):
-        zero = P.Reshape(ops.constant([0], INT64), sizes_tensor([count + 1]), checked=True)
-    return labels + ops.assume_shape(zero, (1,))
+    with originating(Origin("GatherND", BAD_LABEL + limit)):
+        one = P.GatherND(ops.constant([1], INT32), place)
+    factor = ops.where(has_bad, math.nan, ops.reshape(ops.astype(one, dtype), []))
+    return ops.where(is_bad, 0, labels), P.Finite(factor)
 
 
 @ops.distinct
@@ -97,10 +103,10 @@ def cross_entropy(
     others = x.shape[:axis] + x.shape[axis + 1 :]
     labels = shaped(ops.astype(wanted, INT64), others, f"cross_entropy over axis {axis}")
     counts = labels != ignore_index
-    index = _in_range(ops.expand_dims(ops.where(counts, labels, 0), axis), x.shape[axis])
-    picked = ops.squeeze(ops.take_along_axis(log_p, index, axis), axis)
+    index, factor = _checked(ops.where(counts, labels, 0), x.shape[axis], x.dtype)
+    picked = ops.squeeze(ops.take_along_axis(log_p, ops.expand_dims(index, axis), axis), axis)
     count = ops.maximum(ops.sum(ops.astype(counts, x.dtype)), 1)
-    return -ops.sum(ops.where(counts, picked, 0)) / count
+    return -ops.sum(ops.where(counts, picked, 0)) * factor / count
 
 
 @ops.distinct
@@ -169,7 +175,7 @@ def ctc(
     # A path runs through these states: a blank before, between and after the labels.
     pairs = ops.stack([ops.broadcast_to(blanks, labels.shape), labels], 2)
     states = ops.concatenate([ops.reshape(pairs, [rows, 2 * longest]), blanks], 1)
-    states, width = _in_range(states, classes), 2 * longest + 1
+    (states, factor), width = _checked(states, classes, x.dtype), 2 * longest + 1
 
     def delayed(values: Tensor, by: int, fill: float) -> Tensor:
         return ops.narrow(ops.pad(values, [(0, 0), (by, 0)], constant_values=fill), 1, 0, width)
@@ -193,4 +199,4 @@ def ctc(
     is_last = (ops.iota(width) == 2 * count) | (ops.iota(width) == 2 * count - 1)
     losses = -ops.logsumexp(ops.where(is_last, sums, impossible), 1)
     losses = ops.where(losses > -_IMPOSSIBLE / 2, math.inf, losses)
-    return ops.mean(losses / ops.astype(ops.maximum(count[:, 0], 1), x.dtype))
+    return ops.mean(losses * factor / ops.astype(ops.maximum(count[:, 0], 1), x.dtype))

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 from ..builder import ops
+from ..builder import primitives as P
 from ..builder.dtypes import INT64, is_float, tangent_dtype
 from ..builder.errors import DTypeError, Error, ShapeError, suggestion
 from ..builder.graph import Graph
-from ..builder.ir.sizes import Shape
+from ..builder.ir.sizes import Dim, Leaf, Shape, Size
 from ..builder.ir.tensor import Tensor
 from ..gradgen.analysis.caches import results_of
 from ..gradgen.analysis.outputs import prediction_of
@@ -45,9 +46,17 @@ def prediction_in(graph: Graph, of: str | Tensor | None, loss: str) -> Tensor:
     return next(iter(floats.values()))
 
 
-def _fed(shape: Shape) -> list[int | None]:
-    """Dynamic sizes become the target's own, which makes the file itself check them."""
-    return [size if isinstance(size, int) else None for size in shape]
+def _fed(shape: Shape) -> list[Dim | None]:
+    """A size that an input names keeps that name. Others become the target's own.
+
+    Either way, the file itself checks them.
+    """
+
+    def is_named(size: Size) -> bool:
+        atom = size.atom
+        return isinstance(atom, Leaf) and bool(atom.label) and atom.tensor.node.op is P.Input
+
+    return [size if isinstance(size, int) or is_named(size) else None for size in shape]
 
 
 def logits_of(prediction: Tensor, loss: str, class_axis: int) -> tuple[Tensor, int]:

@@ -1,5 +1,6 @@
 """What a step does with its gradients: average, clip, update, and keep only a finite result."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -40,7 +41,8 @@ def _choose(
 
 
 def _is_finite(x: Tensor) -> Tensor:
-    return ops.all(ops.isfinite(x)) if is_float(x.dtype) else ops.constant(True)
+    # Not by way of Abs, which MNN gives as 0 for NaN.
+    return ops.all((-math.inf < x) & (x < math.inf)) if is_float(x.dtype) else ops.constant(True)
 
 
 @dataclass(frozen=True)
@@ -154,18 +156,25 @@ class Update:
             if small := [*statistics.values(), *(held[n] for n in (SHARES, UNITS) if held)]:
                 change = change + joint_norm(small, widest)
 
+            is_sound = functools.reduce(P.And, map(_is_finite, (loss, *reported.values())))
+
+            def unchecked() -> list[Tensor]:
+                new = {**state.inputs, **advanced()}
+                return [ops.ones([len(new)], BOOL), *new.values()]
+
             def checked() -> list[Tensor]:
                 # Also between updates, or a sum that no update can use would stop the run for good.
-                new = {**held, **updated()}
-                return [ops.stack([_is_finite(new[name]) for name in state.inputs])]
+                tried = {**held, **updated()}
+                finite = ops.stack([_is_finite(tried[name]) for name in state.inputs])
+                new, accepted = advanced() if held else tried, ops.all(finite) & is_sound
+                return [finite, *(ops.where(accepted, new[n], x) for n, x in state.inputs.items())]
 
             # Looking at every new number would cost as much as the update. A bound nearly always
-            # shows that all are finite, and only otherwise is the update tried out.
-            all_finite = ops.ones([len(state.inputs)], BOOL)
-            (finite,) = P.branch(change < HARMLESS, lambda: [all_finite], checked)
-            accepted = ops.all(finite)
-            for value in (loss, *reported.values()):
-                accepted = accepted & _is_finite(value)
-            carried = _choose(state, accepted, advanced, {})
+            # shows that all are finite. It is one If, since tract takes no second beside it.
+            finite, *outputs = P.branch((change < HARMLESS) & is_sound, unchecked, checked)
+            accepted, carried = (
+                ops.all(finite) & is_sound,
+                dict(zip(state.inputs, outputs, strict=True)),
+            )
         flags = {ACCEPTED: accepted, FINITE: finite}
         return reported, {NEXT + name: tensor for name, tensor in carried.items()} | flags

@@ -15,6 +15,7 @@ from ...builder.files.storage import ArrayStorage
 from ...builder.ir.node import Node, Origin, Primitive
 from ...builder.ir.tensor import Tensor
 from ..opsets import Versioned
+from ..target import Target
 from .size_steps import SizeSteps
 from .steps import Block, Step, Value
 
@@ -23,8 +24,10 @@ EmitRule: TypeAlias = Callable[["Emitter", Node], Value | Sequence[Value | None]
 
 
 class Emitter:
-    def __init__(self, forms: dict[Primitive, EmitRule], names: dict[Tensor, str]) -> None:
-        self._forms, self._names = forms, names
+    def __init__(
+        self, forms: dict[Primitive, EmitRule], names: dict[Tensor, str], target: Target
+    ) -> None:
+        self._forms, self._names, self.target = forms, names, target
         self.block = Block()
         self.origin = Origin("Identity")
         # The tensors that are live in the block being written.
@@ -139,6 +142,9 @@ class Emitter:
     def set_outputs(self, results: Iterable[tuple[Tensor, Value, Origin]]) -> None:
         """Each output must be a value of its own that a step of this block makes."""
         own = {output for step in self.block.steps for output in step.outputs}
+        # OpenVINO takes an output that a body uses for an output of that body as well.
+        bodies = (body for step in self.block.steps if step.attrs for body in step.blocks())
+        own -= {value for body in bodies for step in body.all_steps() for value in step.inputs}
         for tensor, value, origin in results:
             if value not in own:
                 self.origin = origin

@@ -20,6 +20,7 @@ from ...builder.ir.tensor import Tensor
 from ...builder.ir.values import elements
 from ..opsets import versioned
 from ..passes.kernel import Kernel, kernel_inputs
+from ..passes.lower.slots import Positions
 from ..passes.lower.sums import may_sum_nothing
 from ..passes.marks import Marked
 from ..passes.tune.settings import Usual
@@ -115,7 +116,7 @@ def _divide(e: Emitter, node: Node) -> Value:
     return e.op("Div", a, b)
 
 
-@_form(P.Assume, P.Finite, P.Kink, Usual)
+@_form(P.Assume, P.Finite, P.Kink, Positions, Usual)
 def _operand(e: Emitter, node: Node) -> Value:
     return e.value(node.inputs[0])
 
@@ -350,7 +351,8 @@ def _loop(e: Emitter, node: Node) -> Sequence[Value | None]:
         strict=True,
     )
     rows = {stacked: row for stacked, row in every_row if stacked in e.live}
-    if not any(flags) and node.origin.order and _is_plain_map(parts, rows.values()):
+    may_scan = e.target.has_loops and node.origin.order and not any(flags)
+    if may_scan and _is_plain_map(parts, rows.values()):
         return _scan(e, node, rows, inside)
     inputs = [e.value(t) for t in (parts.limit, parts.go, *compress(parts.initial, flags))]
     with e.subgraph() as block:

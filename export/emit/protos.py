@@ -19,7 +19,7 @@ from .steps import Block, Step, Value
 class Types:
     """Declares tensors, with one label for each distinct symbolic size."""
 
-    def __init__(self, inputs: list[Value]) -> None:
+    def __init__(self, inputs: list[Value], labels_inner_sizes: bool) -> None:
         tensors = [(value.name, value.tensor) for value in inputs if value.tensor is not None]
         found = [(n, a, s) for n, t in tensors if t.has_rank for a, s in enumerate(t.shape)]
         symbolic = [(name, axis, size) for name, axis, size in found if isinstance(size, Size)]
@@ -37,6 +37,7 @@ class Types:
                 if uses[size] == 1 and isinstance(size.atom, Leaf):
                     self._unnamed.add(size)
         self._types: dict[Any, TypeProto] = {}
+        self._inner_labels = None if labels_inner_sizes else {"", *self._labels.values()}
 
     def _spelt(self, size: Size) -> str | None:
         is_named = all(leaf.label for leaf in leaves_of([size]))
@@ -54,6 +55,18 @@ class Types:
                 if size in self._unnamed:
                     made.tensor_type.shape.dim[axis].Clear()
         return self._types[key]
+
+    def inner(self, tensor: Tensor) -> TypeProto:
+        """For a value between two nodes. tract takes each label for a formula, and compares it."""
+        found, allowed = self.of(tensor), self._inner_labels
+        if allowed is None or all(dim.dim_param in allowed for dim in found.tensor_type.shape.dim):
+            return found
+        unlabelled = TypeProto()
+        unlabelled.CopyFrom(found)
+        for dim in unlabelled.tensor_type.shape.dim:
+            if dim.dim_param not in allowed:
+                dim.Clear()
+        return unlabelled
 
     def declared(self, tensor: Tensor) -> TypeProto:
         """For an input or output, which the checker wants to have a rank."""
@@ -89,7 +102,7 @@ class GraphWriter:
             for result in step.outputs:
                 tensor = None if result is None or result in outputs else result.tensor
                 if result is not None and tensor is not None and tensor.has_rank:
-                    graph.value_info.add(name=result.name, type=self._types.of(tensor))
+                    graph.value_info.add(name=result.name, type=self._types.inner(tensor))
 
     def _node(self, graph: GraphProto, step: Step) -> None:
         node = graph.node.add(

@@ -113,7 +113,7 @@ def test_nan_stays_in_its_group(provider):
 def test_the_gradient_in_the_weights_gathers_no_patches(name):
     x, w, attrs, _ = layer(name, "float32")
     y = og.op("Conv", x, w, **attrs)
-    written = op_types(export([og.grad(y, w, x.graph.input_like("seed", y))]))
+    written = op_types(export([og.grad(y, w, x.graph.input_like("seed", y))], target="cpu"))
     assert written.count("Conv") == 1 and not {"MatMul", "Loop", "Range"} & set(written)
 
 

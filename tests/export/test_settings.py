@@ -1,12 +1,16 @@
-"""A file has quick forms for the usual value of a stored setting, and is right for any other."""
+"""A file for the CPU is quick at the usual value of a scalar weight, and right at any other."""
+
+import functools
 
 import numpy as np
 import onnx
 import pytest
 
 import onnxgrad as og
-from support.running import DATA, export, op_types, run, run_model
+from support import running
+from support.running import DATA, op_types, run, run_model
 
+export = functools.partial(running.export, target="cpu")
 X = np.float32([0.25, 1, 3, 6, 19, 25])
 
 

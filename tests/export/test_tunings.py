@@ -184,11 +184,11 @@ INDICES = {
 }
 
 
-def scattered(shape, axis, dtype="int64"):
+def scattered(shape, axis, dtype="int64", target="portable"):
     g = og.Graph()
     x, index = g.input("x", "float32", shape), g.input("index", dtype, ["count"])
     y = og.take(x, index, axis)
-    return export([og.grad(y, x, g.input_like("seed", y))])
+    return export([og.grad(y, x, g.input_like("seed", y))], target=target)
 
 
 def assert_adds_exactly(model, shape, axis, index, provider):
@@ -199,13 +199,17 @@ def assert_adds_exactly(model, shape, axis, index, provider):
     np.testing.assert_array_equal(run_model(model, feeds, provider)[0], expected, strict=True)
 
 
-@pytest.mark.parametrize(("width", "sign"), [(16, "Mod"), (256, "TopK")], ids=["hashed", "sorted"])
+@pytest.mark.parametrize(
+    ("width", "target", "sign"),
+    [(16, "cpu", "Mod"), (256, "cpu", "TopK"), (16, "portable", "TopK")],
+    ids=["hashed", "sorted", "portable"],
+)
 @pytest.mark.parametrize("axis", [0, 1, 2])
 @pytest.mark.parametrize("kind", INDICES)
-def test_slots_add_every_update_exactly_once(kind, axis, width, sign, provider):
+def test_slots_add_every_update_exactly_once(kind, axis, width, target, sign, provider):
     dims = [["rows", width], [2, "rows", width], [2, width, "rows"]][axis]
     dtype = "int32" if axis == 1 else "int64"
-    model = scattered(dims, axis, dtype)
+    model = scattered(dims, axis, dtype, target)
     assert sign in op_types(model)
     for rows, count in [(7, 900), (900, 7), (1, 1), (5, 0), (0, 0), (50, 50)]:
         index = INDICES[kind](rows, count) if count else np.zeros(0)
@@ -217,19 +221,21 @@ def test_slots_add_every_update_exactly_once(kind, axis, width, sign, provider):
 @pytest.mark.parametrize("kind", INDICES)
 def test_a_large_table_is_gathered_from_the_few_rows_that_were_read(kind, axis, provider):
     shape = [[9000, 8], [2, 9000, 8]][axis]
-    model = scattered(shape, axis)
+    model, portable = scattered(shape, axis, target="cpu"), scattered(shape, axis)
     assert op_types(model)[-1] == "Gather"
     for count in (0, 1, 300, 20000):
-        assert_adds_exactly(model, shape, axis, INDICES[kind](9000, count), provider)
+        for each in (model, portable):
+            assert_adds_exactly(each, shape, axis, INDICES[kind](9000, count), provider)
 
 
 @pytest.mark.parametrize("shape", [("rows", 16), ("rows", 256), (9000, 8)], ids=str)
 @pytest.mark.parametrize("beyond", [lambda rows: rows, lambda rows: -rows - 1])
-def test_slots_reject_an_index_out_of_range(shape, beyond):
+@pytest.mark.parametrize("target", ["cpu", "portable"])
+def test_slots_reject_an_index_out_of_range(shape, beyond, target):
     rows, width = 3 if shape[0] == "rows" else shape[0], shape[1]
     feeds = {"x": normal(rows, width), "index": [beyond(rows)] * 9, "seed": normal(9, width)}
     with pytest.raises(Exception, match=r"(?i)out of (range|data bounds)"):
-        run_model(scattered(shape, 0), feeds)
+        run_model(scattered(shape, 0, target=target), feeds)
 
 
 @pytest.mark.parametrize(
@@ -253,8 +259,9 @@ def test_long_sums_do_not_drift(shape, bias, provider):
 def test_the_potential_needs_few_nodes():
     g = og.load(DATA / "models/mlip/model.onnx")
     energy, pos = g["energy"], g["pos"]
-    assert len(export([energy, og.grad(energy, pos)]).graph.node) <= 200
-    assert len(export([energy, og.hvp(energy, pos, g.input_like("v", pos))]).graph.node) <= 450
+    forces, hvp = og.grad(energy, pos), og.hvp(energy, pos, g.input_like("v", pos))
+    assert len(export([energy, forces], target="cpu").graph.node) <= 200
+    assert len(export([energy, hvp], target="cpu").graph.node) <= 450
 
 
 def test_mixed_derivatives_in_a_loaded_intermediate_are_symmetric():
@@ -298,7 +305,7 @@ def test_a_scatter_of_whole_rows_through_einsum_has_a_mask_of_rows(provider):
     ]
     h = og.concatenate([part.reshape(-1, 600) for part in parts], 1)
     picked = og.op("GatherElements", h, og.broadcast_to(index[:, None], [index.shape[0], 1200]))
-    model = export([og.grad(picked, x)])
+    model = export([og.grad(picked, x)], target="cpu")
     assert op_types(model).count("ReduceSum") <= 1
     values = normal(3, 1200) * np.float32([[1], [1], [np.nan]])
     (found,) = run_model(model, {"x": values, "index": np.array([0, -2, 0])}, provider)

@@ -139,7 +139,7 @@ def test_a_loop_that_rejects_steps_guards_them_with_few_nodes():
 
     p = og.Graph().input("p", "float64", [2])
     y, _ = og.scan(lambda y, i: (step(og, p, y, i), None), np.array([0.5, 0.7]), np.arange(4.0))
-    model = og.to_onnx({"d": og.grad(y, p)})
+    model = og.to_onnx({"d": og.grad(y, p)}, target="cpu")
     backward = [node for node in model.graph.node if node.op_type == "Loop"][1].attribute[0].g
     assert all(each.type.tensor_type.elem_type != TensorProto.BOOL for each in backward.input[2:])
     expected = [total(0.6 + 1e-30j * unit).imag * 1e30 for unit in np.eye(2)]

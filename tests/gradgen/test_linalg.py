@@ -109,7 +109,8 @@ def test_the_steps_have_the_right_derivative_where_a_tool_strips_the_marks(name)
 def test_functions_of_one_matrix_share_its_factors():
     a, b = inputs("float32", [20, 20], [20])
     y = b @ og.linalg.solve(a, b) + og.linalg.slogdet(a)[1]
-    assert export([y, og.grad(y, a)]).SerializeToString().count(b"\x22\x06ArgMax") == 1
+    model = export([y, og.grad(y, a)], target="cpu")
+    assert model.SerializeToString().count(b"\x22\x06ArgMax") == 1
 
 
 def leibniz(a, directions):

@@ -122,7 +122,7 @@ def test_forward_mode_takes_one_loop_that_records_nothing(is_while):
         y = og.scan(lambda s, _: (step(og, s, k), None), start, length=5)[0]
     first = og.jvp(y, k, 1.0)
     outputs = {"y": y, "first": first, "second": og.jvp(first, k, 1.0), "j": og.jacobian(y, k)}
-    model = og.to_onnx(outputs)
+    model = og.to_onnx(outputs, target="cpu")
     (loop,) = loops_of(model.graph)
     assert len(loop.output) == len(loop.input) - 2
     found = run(model, start=[0.1, 0.4], k=2.0)

@@ -189,7 +189,7 @@ def test_the_mode_is_chosen_where_equal_sizes_would_not_fit(function):
 
 def test_chunks_are_written_in_place_and_differentiate_from_the_file(provider):
     x = og.Graph().input("x", "float64", ["n"])
-    model = export([og.jacobian(x**3, x, chunk_size=2)])
+    model = export([og.jacobian(x**3, x, chunk_size=2)], target="cpu")
     # Loop would keep all chunks and then copy them.
     assert "Scan" in op_types(model) and "Loop" not in op_types(model)
     g, at = og.load(model), np.arange(1.0, 6)

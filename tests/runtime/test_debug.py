@@ -135,7 +135,8 @@ def test_nested_loops_give_the_step_of_each():
 def test_a_backward_loop_without_a_state_is_entered():
     x = variable(4, 2)
     y = og.scan(lambda _, row: (None, og.sqrt(row)), None, x)[1]
-    assert "Scan" in [node.op_type for node in og.to_onnx({"dx": og.grad(y, x)}).graph.node]
+    model = og.to_onnx({"dx": og.grad(y, x)}, target="cpu")
+    assert "Scan" in [node.op_type for node in model.graph.node]
     cause = cause_of(y, x, [[1, 1], [1, 0], [1, 1], [1, 1]])
     assert (cause.forward, cause.steps, cause.index) == ("Sqrt", (2,), (1,))
 

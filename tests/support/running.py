@@ -51,9 +51,10 @@ def run_model(model, feeds, provider="cpu", optimize=True):
     return run_session(plain_session(model, provider, optimize), feeds)
 
 
-def export(tensors, inputs=None):
+def export(tensors, inputs=None, target="portable"):
     """A model of these Tensors that has passed the checker."""
-    model = og.to_onnx({f"result{i}": tensor for i, tensor in enumerate(tensors)}, inputs)
+    outputs = {f"result{i}": tensor for i, tensor in enumerate(tensors)}
+    model = og.to_onnx(outputs, inputs, target=target)
     onnx.checker.check_model(model, full_check=True)
     return model
 

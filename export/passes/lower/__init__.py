@@ -20,6 +20,7 @@ from . import (
     pooling,
     scatter,
     special,
+    square_weights,
     sums,
 )
 
@@ -42,4 +43,6 @@ LOWERINGS = Rules.in_order(
     special.RULES,
     sums.RULES,
     unpacking.RULES,
+    # A weight that is unpacked late is no constant any more.
+    square_weights.RULES,
 )

@@ -12,8 +12,9 @@ from ....builder.ir.values import sizes_tensor
 from ....builder.primitives import Window
 from ..kernel import kernel
 from ..rewriter import Rules, current
-from ..tables import is_for_cpu
+from ..tables import in_derivative, is_for_cpu
 from . import patches
+from .square_weights import own_filters
 
 RULES = Rules()
 lowering = RULES.register
@@ -36,6 +37,11 @@ def _lacks_kernel(x: Tensor) -> bool:
     return x.dtype == FLOAT64 and not current().target.has_float64_conv
 
 
+def _cannot_be_folded(x: Tensor, w: Tensor) -> bool:
+    """As for the mask of the elements that some window uses."""
+    return in_derivative() and not (current().target.folds_constants or x.is_fed or w.is_fed)
+
+
 def _regrouped(x: Tensor, axis: int, groups: int, width: int) -> Tensor:
     """Each group of channels cut to `width`, or filled up with zeros."""
     split = ops.reshape(x, [*x.shape[:axis], groups, x.shape[axis] // groups, *x.shape[axis + 1 :]])
@@ -46,7 +52,7 @@ def _regrouped(x: Tensor, axis: int, groups: int, width: int) -> Tensor:
 
 @lowering(P.Conv)
 def _conv(y: Tensor, x: Tensor, w: Tensor, window: Window) -> Tensor:
-    if _lacks_kernel(x):
+    if _lacks_kernel(x) or _cannot_be_folded(x, w):
         return patches.conv(y.shape, x, w, window)
     groups, filters = window.groups, w.shape[0] // window.groups
     if groups > 1 and isinstance(filters, int) and filters > 4 and filters % 4:
@@ -59,6 +65,7 @@ def _conv(y: Tensor, x: Tensor, w: Tensor, window: Window) -> Tensor:
         # A Pad would be fused into it again, so one more row is computed, and dropped.
         early = window._replace(before=(window.strides[0], *window.before[1:]))
         return ops.narrow(P.Conv(x, w, window=early), 2, 1, y.shape[2])
+    w = own_filters(w, groups, is_transposed=False)
     return kernel("Conv", x, w, shape=y.shape, **_attributes(window, w.shape[2:]))
 
 
@@ -106,6 +113,20 @@ def _conv_input_by_slices(shape: Shape, y: Tensor, w: Tensor, window: Window) ->
     return ops.reshape(ops.swapaxes(total, 1, 2), shape)
 
 
+def _conv_input_by_conv(shape: Shape, y: Tensor, w: Tensor, window: Window) -> Tensor:
+    """A Conv of stride 1 over y, with zeros between its elements."""
+    spans, steps = list(map(int, window.spans(w.shape[2:]))), window.strides
+    spaced = {2 + i: (0, y.shape[2 + i] * step, step) for i, step in enumerate(steps)}
+    before = [span - 1 - pad for span, pad in zip(spans, window.before, strict=True)]
+    after = [max(span - 1 - pad, 0) for span, pad in zip(spans, window.after, strict=True)]
+    full = window._replace(
+        strides=(1,) * len(steps), before=tuple(max(n, 0) for n in before), after=tuple(after)
+    )
+    found = P.Conv(ops.embed_axes(y, spaced), _mirrored(w, window.groups), window=full)
+    cuts = {2 + i: (max(-n, 0), shape[2 + i], 1) for i, n in enumerate(before)}
+    return ops.narrow_axes(found, cuts)
+
+
 @lowering(P.ConvInput)
 def _conv_input(x: Tensor, y: Tensor, w: Tensor, shape: Tensor, window: Window) -> Tensor:
     spans = window.spans(w.shape[2:])
@@ -120,8 +141,11 @@ def _conv_input(x: Tensor, y: Tensor, w: Tensor, shape: Tensor, window: Window) 
                 before=tuple(pads[: len(spans)]), after=tuple(pads[len(spans) :])
             )
             return P.Conv(y, _mirrored(w, window.groups), window=opposite)
-    if _lacks_kernel(y):
+    if _lacks_kernel(y) or _cannot_be_folded(y, w):
         return patches.conv_input(x.shape, y, w, window)
+    lacks_groups = window.groups > 1 and not current().target.has_grouped_conv_transpose
+    if lacks_groups and sizes.is_static(spans):
+        return _conv_input_by_conv(x.shape, y, w, window)
     if y.ndim > 4:
         return _conv_input_by_slices(x.shape, y, w, window)
     if window.groups > 1 and w.shape[1] == 1 and w.shape[0] != window.groups:
@@ -141,7 +165,7 @@ def _conv_input(x: Tensor, y: Tensor, w: Tensor, shape: Tensor, window: Window) 
         n if isinstance(n, int) else s - 1 for n, s in zip(unused, window.strides, strict=True)
     )
     sizes_made = [n + more - left for n, more, left in zip(x.shape[2:], extra, unused, strict=True)]
-    attrs = _attributes(window, w.shape[2:])
+    attrs, w = _attributes(window, w.shape[2:]), own_filters(w, window.groups, is_transposed=True)
     full = kernel(
         "ConvTranspose", y, w, shape=(*x.shape[:2], *sizes_made), output_padding=extra, **attrs
     )
@@ -226,5 +250,6 @@ def _conv_kernel(w: Tensor, x: Tensor, y: Tensor, shape: Tensor, window: Window)
         return _pointwise_kernel(w.shape, x, y, window)
     # Beyond three dimensions Conv holds all its patches, and a GPU is slow at filters this large.
     suits_conv = x.ndim <= 5 and (is_for_cpu() or not patches.is_one_part(w.shape, window))
+    suits_conv &= current().target.has_dynamic_filters or sizes.is_static(y.shape)
     form = _kernel_by_conv if suits_conv and not _lacks_kernel(x) else patches.conv_kernel
     return form(w.shape, x, y, window)

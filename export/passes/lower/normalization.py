@@ -31,10 +31,11 @@ def _normalize(y: Tensor, x: Tensor, epsilon: float) -> Tensors:
     elif not current().target.may_fuse_adds and x.node.op is not P.Reshape:
         # An axis of size 1 keeps the runtime from fusing an Add before it into the same kernel.
         rows = ops.expand_dims(x, -2)
-    outputs = [(x.dtype, rows.shape), None, (x.dtype, (*rows.shape[:-1], 1))]
+    # The mean is not needed, but several engines fail on an output that is left out.
+    outputs = [(x.dtype, rows.shape), *[(x.dtype, (*rows.shape[:-1], 1))] * 2]
     # Without a bias, the optimizer of ONNX Runtime 1.17 ends the process.
     operands = [rows, ops.ones(rows.shape[-1:], x.dtype), ops.zeros(rows.shape[-1:], x.dtype)]
-    standard, inverse = kernels("LayerNormalization", operands, outputs, epsilon=epsilon)
+    standard, _, inverse = kernels("LayerNormalization", operands, outputs, epsilon=epsilon)
     inverse = ops.sum(inverse, -2) if may_be_empty else inverse
     return ops.reshape(standard, x.shape), ops.reshape(inverse, (*x.shape[:-1], 1))
 

@@ -13,7 +13,7 @@ from ....builder.ir.tensor import Tensor
 from ..kernel import kernel, kernels
 from ..rewriter import Rules, current
 from ..tables import is_for_cpu
-from .slots import is_wide
+from .slots import Positions, is_wide
 
 RULES = Rules()
 lowering = RULES.register
@@ -80,4 +80,4 @@ def _max_pool_indices(y: Tensor, *inputs: Tensor, form: P.Form) -> Tensors | Non
         return None
     else:
         index = _by_kernel(x, attrs, shape)
-    return kernel("MaxPool", x, shape=shape, **attrs), index
+    return kernel("MaxPool", x, shape=shape, **attrs), Positions(index)

@@ -16,6 +16,7 @@ from ..rewriter import Rules, current
 from ..tables import is_for_cpu
 from ..tune.gathers import along_one_axis
 from .slots import (
+    LONG_TABLE,
     add_by_slots,
     add_sparsely,
     hashed_slots,
@@ -32,7 +33,7 @@ lowering = RULES.register
 _MOST_WIDTH_TO_HASH = 160
 _LEAST_UPDATES = 256
 # A table has a row for each destination, which is wasted on an embedding that is read sparsely.
-_MOST_STATIC_ROWS_PER_UPDATE, _MOST_STATIC_ROWS = 2, 8192
+_MOST_STATIC_ROWS_PER_UPDATE = 2
 
 
 def _is_scatter_add(form: P.Form) -> bool:
@@ -45,7 +46,7 @@ def _width(node: Node) -> Dim:
 
 
 def _is_sparse(count: Dim, length: Dim) -> bool:
-    most = count * _MOST_STATIC_ROWS_PER_UPDATE if isinstance(count, int) else _MOST_STATIC_ROWS
+    most = count * _MOST_STATIC_ROWS_PER_UPDATE if isinstance(count, int) else LONG_TABLE
     return sizes.at_least(length, most)
 
 
@@ -66,8 +67,10 @@ def _take_add(
     length, count = y.shape[axis], index.size
     may_gather = is_float(y.dtype) and is_for_cpu() and is_wide(_width(y.node))
     is_sparse = _is_sparse(count, length)
-    is_large = sizes.at_least(length, _MOST_STATIC_ROWS)
-    by_rows = is_sparse and is_large and is_wide(product(y.shape[axis + 1 :]))
+    is_large = sizes.at_least(length, LONG_TABLE)
+    # Only sorting does without a scatter that takes maxima.
+    may_claim = current().target.has_every_scatter
+    by_rows = may_claim and is_sparse and is_large and is_wide(product(y.shape[axis + 1 :]))
     by_slots = not is_sparse and not sizes.at_least(_LEAST_UPDATES, count)
     if not may_gather or not (by_rows or by_slots):
         return scatter_rows(ops.zeros_like(y), index, rows, axis)
@@ -75,7 +78,7 @@ def _take_add(
     def gathered(rows: Tensor, places: Tensor) -> Tensor:
         if by_rows:
             return add_sparsely(rows, places, length, axis)
-        if ordered or _pays_to_sort(y, index):
+        if ordered or not may_claim or _pays_to_sort(y, index):
             return add_by_slots(rows, sorted_slots(places, length, ordered), axis)
         return add_by_slots(rows, hashed_slots(places, length), axis)
 

@@ -6,19 +6,23 @@ Every table has a bounded size, and leaves the updates that find no slot to Scat
 
 from typing import NamedTuple
 
-from ....builder import ops
+from ....builder import match, ops
 from ....builder import primitives as P
-from ....builder.dtypes import INT32, INT64
+from ....builder.dtypes import FLOAT32, INT32, INT64
 from ....builder.ir import sizes
+from ....builder.ir.node import Primitive, Tensors
 from ....builder.ir.sizes import Dim, product
 from ....builder.ir.tensor import Tensor
 from ....builder.ir.values import elements, sizes_tensor
 from ..kernel import kernel, kernels
 from ..rewriter import current
+from .layout import lengthened
 from .sums import sum_axis
 
 # Gather copies rows of this many elements quickly, and shorter ones slowly.
 _LEAST_WIDTH = 8
+# In rows, as of an embedding.
+LONG_TABLE = 8192
 
 
 def is_wide(width: Dim) -> bool:
@@ -26,8 +30,53 @@ def is_wide(width: Dim) -> bool:
     return not sizes.at_least(_LEAST_WIDTH - 1, width)
 
 
+# The identity on indices that are known to be neither negative nor out of range.
+Positions = Primitive("Positions", lambda index: (index.dtype, index.dims), kind="alias")
+
+
+def _is_positions(index: Tensor) -> bool:
+    return match.source(index, *match.VIEWS).node.op is Positions
+
+
+def _joined(x: Tensor, axes: int) -> Tensor:
+    """A matrix whose rows are the first axes. Some engines cannot Reshape to no rows."""
+    shape = product(x.shape[:axes]), product(x.shape[axes:])
+    return kernel("Flatten", x, shape=shape, axis=axes)
+
+
+def _scatter_on_first_axis(x: Tensor, index: Tensor, updates: Tensor, axis: int) -> Tensor:
+    """The one form that every engine gets right. `index` holds positions."""
+    shape = x.shape
+    if axis:
+        axes = axis + 1 if shape[axis + 1 :] == updates.shape[axis + 1 :] else x.ndim
+        strides = [product(shape[each + 1 : axes]) for each in range(axes)]
+        others = (each for each in range(axes) if each != axis)
+        offsets = (ops.iota(updates.shape[each], each, x.ndim) * strides[each] for each in others)
+        index = ops.broadcast_to(index * strides[axis] + sum(offsets), updates.shape)
+        x, index, updates = (_joined(each, axes) for each in (x, index, updates))
+    length, count = x.shape[0], updates.shape[0]
+    # OpenCV refuses more updates than rows. That is too rare in a long table to pay for a copy.
+    if isinstance(count, int) or not sizes.at_least(length, LONG_TABLE):
+        x = lengthened(x, 0, sizes.maximum(length, count))
+    # MNN reads only the first attribute, so `axis` must stay away.
+    operands = x, ops.broadcast_to(index, updates.shape), updates
+    total = kernel("ScatterElements", *operands, shape=x.shape, reduction="add")
+    return ops.reshape(ops.narrow(total, 0, 0, length), shape)
+
+
+def _as_positions(index: Tensor, length: Dim) -> Tensor:
+    """Looking an index up wraps a negative one, and fails on one that is out of range."""
+    if _is_positions(index):
+        return index
+    found = P.TakeAlong(ops.iota(length), ops.flatten(index), axis=0)
+    return Positions(ops.reshape(found, index.shape))
+
+
 def scatter_add(x: Tensor, index: Tensor, updates: Tensor, axis: int) -> Tensor:
-    attrs = {"axis": axis, "reduction": "add"}
+    """`index` broadcasts to the shape of `updates`."""
+    if not current().target.has_every_scatter:
+        return _scatter_on_first_axis(x, _as_positions(index, x.shape[axis]), updates, axis)
+    index, attrs = ops.broadcast_to(index, updates.shape), {"axis": axis, "reduction": "add"}
     return kernel("ScatterElements", x, index, updates, shape=x.shape, **attrs)
 
 
@@ -35,7 +84,7 @@ def scatter_rows(x: Tensor, index: Tensor, rows: Tensor, axis: int) -> Tensor:
     column = ops.reshape(index, [index.size] + [1] * (x.ndim - axis - 1))
     if not current().target.fills_on_device:
         column = ops.astype(column, INT32)
-    return scatter_add(x, ops.broadcast_to(column, rows.shape), rows, axis)
+    return scatter_add(x, column, rows, axis)
 
 
 class Slots(NamedTuple):
@@ -55,18 +104,36 @@ def _at(index: Tensor, positions: Tensor) -> Tensor:
     return ops.take(ops.expand_dims(index, 1), positions, 0)
 
 
+def _quotient(a: Dim, b: Dim) -> Tensor:
+    """About a // b, as a vector of one element."""
+    if isinstance(b, int) or current().target.has_free_sizes:
+        return sizes_tensor([a // b])
+    floats = (ops.astype(sizes_tensor([size]), FLOAT32) for size in (a, b))
+    return ops.astype(P.Div(*floats), INT64)
+
+
+def _sorted(places: Tensor) -> Tensors:
+    """The places in ascending order, and where each one was."""
+    count = places.size
+    if isinstance(count, int) or current().target.has_free_sizes:
+        return kernels("TopK", [places, sizes_tensor([count])], [(INT64, [count])] * 2, largest=0)
+    # TopK takes no formula, so the places are counted. A gather gives the results their size back.
+    counted = sum_axis(ops.astype(places >= 0, INT64), 0)
+    found = ops.constant_op("TopK", places, counted, outputs=2, largest=0)
+    return tuple(P.TakeAlong(each, ops.iota(count), axis=0) for each in found)
+
+
 def sorted_slots(index: Tensor, length: Dim, ordered: bool) -> Slots:
     """Only the updates of crowded destinations are left over."""
     count, counter = index.size, ops.iota(index.size)
     given, order = index, counter
     if not ordered:
         # Looking the index up wraps a negative one, and fails on one that is out of range.
-        inputs = [ops.take(ops.iota(length), index, 0), sizes_tensor([count])]
-        index, order = kernels("TopK", inputs, [(INT64, [count])] * 2, largest=0)
-    filled = scatter_add(ops.zeros([length], INT64), index, ops.ones([count], INT64), 0)
+        index, order = _sorted(ops.take(ops.iota(length), index, 0))
+    filled = scatter_add(ops.zeros([length], INT64), Positions(index), ops.ones([count], INT64), 0)
     starts = P.CumSum(filled, axis=0, exclusive=True, reverse=False)
     # Twice the mean at most, so that one crowded destination cannot blow the table up.
-    width = ops.minimum(P.ReduceMax(filled, axes=(0,)), sizes_tensor([2 * count // (length + 1)]))
+    width = ops.minimum(P.ReduceMax(filled, axes=(0,)), _quotient(2 * count, length + 1))
     slot = ops.iota(elements(width)[0])
     is_filled = slot < ops.expand_dims(filled, 1)
     table = ops.where(is_filled, ops.expand_dims(starts, 1) + slot, sizes_tensor([count]))

@@ -4,6 +4,7 @@ from ....builder import match, ops
 from ....builder import primitives as P
 from ....builder.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64
 from ....builder.ir import sizes
+from ....builder.ir.node import scope
 from ....builder.ir.sizes import Dim, product
 from ....builder.ir.tensor import Tensor
 from ....builder.ir.values import sizes_tensor
@@ -11,6 +12,7 @@ from ..kernel import kernel
 from ..rewriter import Rules, current
 from ..tables import in_derivative, is_for_cpu, is_small
 from ..tune.scales import factorings
+from .layout import lengthened
 
 RULES = Rules()
 lowering = RULES.register
@@ -54,9 +56,13 @@ def _counts_truths(x: Tensor) -> bool:
 
 def _in_runs(x: Tensor) -> tuple[Tensor, Dim, Dim]:
     """[outer, terms, inner] with zeros after its terms, which now are `count` runs of `length`."""
-    count = x.shape[1] // _LONGEST_RUN + 1
-    length = sizes.ceildiv(x.shape[1], count)
-    return ops.embed_axes(x, {1: (0, count * length, 1)}), count, length
+    terms = x.shape[1]
+    count = terms // _LONGEST_RUN + 1
+    if isinstance(terms, int) or current().target.has_free_sizes:
+        length = sizes.ceildiv(terms, count)
+    else:
+        length = sizes.minimum(terms + 1, _LONGEST_RUN)
+    return lengthened(x, 1, count * length), count, length
 
 
 def _sum_middle(x: Tensor, outer: Dim, terms: Dim, inner: Dim) -> Tensor:
@@ -100,6 +106,21 @@ def _sum(y: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor | None:
         return None
     kept = [*x.shape[:first], *y.shape[first:]]
     return ops.sum(ops.reshape(partial, kept), others, keepdims=True)
+
+
+@lowering(P.MatMul)
+def _product_with_fill(y: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
+    """tract fails where it sees a broadcast along a summed axis of dynamic size, so hide that."""
+    if current().target.has_free_sizes or not in_derivative() or not (a.has_rank and b.has_rank):
+        return None
+    terms = a.shape[-1]
+    is_fill = [match.source(x, P.Transpose).node.op is P.Expand for x in (a, b)]
+    if isinstance(terms, int) or not any(is_fill):
+        return None
+    ones = 1 - ops.astype(ops.iota(terms) < 0, y.dtype)
+    if is_fill[0]:
+        return P.MatMul(kernel("Mul", a, ones, shape=a.shape), b)
+    return P.MatMul(a, kernel("Mul", b, ops.expand_dims(ones, 1), shape=b.shape))
 
 
 @lowering(P.MatMul)
@@ -165,3 +186,27 @@ def _never_empty(y: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
     terms = (0, sizes.maximum(a.shape[-1], 1), 1)
     a, b = ops.embed_axes(a, {a.ndim - 1: terms}), ops.embed_axes(b, {b.ndim - 2: terms})
     return kernel("MatMul", a, b, shape=y.shape)
+
+
+def _is_of_sizes(x: Tensor, depth: int = 6) -> bool:
+    op = x.node.op
+    if op in (P.Sizes, P.Constant):
+        return True
+    is_plain = depth > 0 and (op.elementwise or op.kind in ("alias", "reshape"))
+    return is_plain and all(_is_of_sizes(operand, depth - 1) for operand in x.node.inputs)
+
+
+@lowering(P.Div)
+def _mean_over_dynamic_size(y: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
+    """MNN takes such a divisor for a constant, in which each dynamic size is 1."""
+    if current().target.has_free_sizes or y.dtype not in (FLOAT32, FLOAT64) or b.value is not None:
+        return None
+    # A model's own Div keeps its rounding.
+    is_ours = in_derivative() or (scope.origin is not None and scope.origin.op != "Div")
+    if not is_ours or match.constant(a) == 1 or not match.is_scalar(b) or not _is_of_sizes(b):
+        return None
+    return (
+        kernel("Mul", a, kernel("Reciprocal", b, shape=b.shape), shape=y.shape)
+        if y.has_rank
+        else None
+    )

@@ -18,6 +18,7 @@ from ....builder.ir.node import Primitive, scope
 from ....builder.ir.tensor import Tensor
 from ....builder.ir.walk import ancestors
 from ..kernel import kernel
+from ..rewriter import current
 from ..tables import in_derivative, is_for_cpu, is_small, tuning
 
 # The identity on the condition of an If whose branches are equal where it holds.
@@ -58,7 +59,12 @@ def _either(holds: Tensor, quick: Callable[[], Tensor], plain: Callable[[], Tens
 
 
 def _is_worthwhile(y: Tensor) -> bool:
-    return y.dtype in _SATURATED and not is_small(y) and is_for_cpu()
+    return (
+        y.dtype in _SATURATED
+        and not is_small(y)
+        and is_for_cpu()
+        and current().target.folds_constants
+    )
 
 
 @tuning(P.Where)

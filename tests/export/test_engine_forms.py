@@ -1,0 +1,102 @@
+"""The forms that the default file has for other engines. `make test-engines` runs them there."""
+
+import numpy as np
+import onnx
+import pytest
+
+import onnxgrad as og
+from onnxgrad.export.emit.sites import captures, nested_nodes
+from support.running import assert_close_overall, export, op_types, run_model
+
+RNG = np.random.default_rng(0)
+
+
+def normal(*shape):
+    return RNG.standard_normal(shape, np.float32)
+
+
+@pytest.mark.parametrize("is_static", [True, False])
+@pytest.mark.parametrize(
+    ("axis", "picked"), [(0, (7, 4, 5)), (1, (3, 9, 5)), (1, (2, 2, 3)), (2, (3, 4, 0))]
+)
+def test_a_scatter_has_one_attribute_and_still_checks_its_index(axis, picked, is_static, provider):
+    g, shape = og.Graph(), (3, 4, 5)
+    x = g.input("x", "float32", shape if is_static else [None] * 3)
+    index = g.input("index", "int64", picked if is_static else [None] * 3)
+    y = og.op("GatherElements", x, index, axis=axis)
+    model = export([og.grad(y, x, g.input_like("seed", y))])
+    scatters = [node for node in model.graph.node if node.op_type == "ScatterElements"]
+    assert all([each.name for each in node.attribute] == ["reduction"] for node in scatters)
+
+    feeds = {"x": normal(*shape), "index": RNG.integers(-3, 3, picked), "seed": normal(*picked)}
+    places, expected = list(np.indices(picked)), np.zeros(shape)
+    places[axis] = feeds["index"]
+    np.add.at(expected, tuple(places), feeds["seed"])
+    assert_close_overall(run_model(model, feeds, provider)[0], expected, 1e-6)
+    if 0 not in picked:
+        # One past the end would be the first element of the next row.
+        feeds["index"][0, 0, 0] = shape[axis]
+        with pytest.raises(Exception, match=r"(?i)out of range"):
+            run_model(model, feeds)
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.parametrize("width", [8, 512])
+def test_no_square_weight_is_repacked_in_two_ways(width, is_transposed, provider):
+    g, stored, rows = og.Graph(), normal(width, width) / width**0.5, normal(2, 3, width)
+    x, w = g.input("x", "float32", ["n", 3, width]), g.weight("w", stored)
+    model = export([og.grad(og.sin(x @ (w.T if is_transposed else w)), x)])
+    as_given = [
+        n for n in model.graph.node if n.op_type in ("Gemm", "MatMul") and n.input[1] == "w"
+    ]
+    turned = [n for n in model.graph.node if n.op_type == "Transpose" and n.input[0] == "w"]
+    assert len(as_given) + len(turned) == 1
+    # A large weight is not copied.
+    assert bool({"Max", "Min"} & set(op_types(model))) == (width == 8)
+
+    matrix = np.float64(stored.T if is_transposed else stored)
+    expected = np.cos(rows @ matrix) @ matrix.T
+    assert_close_overall(run_model(model, {"x": rows}, provider)[0], expected, 1e-5)
+
+    saved = og.load(model)
+    again = export([og.grad(saved["result0"], saved["w"])])
+    inner, flat = (rows @ matrix).reshape(6, -1), rows.reshape(6, -1)
+    expected = np.cos(inner).sum(0) - flat.T @ (np.sin(inner) * matrix.sum(0))
+    (found,) = run_model(again, {"x": rows}, provider)
+    assert_close_overall(found, expected.T if is_transposed else expected, 1e-5)
+
+
+@pytest.mark.parametrize("pads", [(0, 0, 0, 0), (1, 1, 1, 1), (3, 0, 1, 4)])
+@pytest.mark.parametrize(("strides", "dilations"), [((2, 2), (1, 1)), ((3, 1), (2, 1))])
+def test_grouped_filters_need_no_conv_transpose(pads, strides, dilations, provider):
+    x = og.Graph().input("x", "float32", ["n", 4, "h", "w"])
+    attrs = {"pads": pads, "strides": strides, "dilations": dilations, "group": 2}
+    dx = og.grad(og.sin(og.op("Conv", x, normal(6, 2, 3, 2), **attrs)), x)
+    model, plain = export([dx]), export([dx], target="cpu")
+    assert "ConvTranspose" in set(op_types(plain)) - set(op_types(model))
+    for height in (7, 8, 9):
+        feeds = {"x": normal(2, 4, height, height + 1)}
+        assert_close_overall(run_model(model, feeds, provider)[0], run_model(plain, feeds)[0], 1e-5)
+
+
+@pytest.mark.parametrize(("steps", "is_unrolled"), [(1, True), (32, True), (33, False)])
+def test_only_short_loops_in_derivatives_are_unrolled(steps, is_unrolled, provider):
+    x = og.Graph().input("x", "float32", [steps, "n"])
+    total = og.scan(lambda s, row: (s / 2 + og.sin(row), None), og.zeros_like(x[0]), x)[0]
+    assert "Loop" in op_types(export([total]))
+    model, rows = export([og.grad(total, x)]), normal(steps, 3)
+    assert ("Loop" not in op_types(model)) == is_unrolled
+    expected = np.cos(rows) * 0.5 ** np.arange(steps)[::-1, None]
+    assert_close_overall(run_model(model, {"x": rows}, provider)[0], expected, 1e-6)
+
+
+def test_a_static_step_has_one_branch_and_no_size_that_depends_on_data(tmp_path):
+    g = og.Graph()
+    y = g.input("x", "float32", [2, 3]) @ g.weight("w", normal(3, 4))
+    step = og.train.save_step(g, tmp_path / "step.onnx", "cross_entropy", of=y, clip_norm=1.0)
+    graph = onnx.load(step).graph
+    (branch,) = (node for node in nested_nodes(graph.node) if node.op_type == "If")
+    used = {name for attribute in branch.attribute for name in captures(attribute.g)}
+    assert used.isdisjoint(output.name for output in graph.output)
+    dims = (dim for info in graph.value_info for dim in info.type.tensor_type.shape.dim)
+    assert all(dim.HasField("dim_value") for dim in dims)

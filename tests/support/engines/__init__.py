@@ -1,0 +1,1 @@
+"""Running exported files on engines other than ONNX Runtime."""
