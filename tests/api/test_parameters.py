@@ -201,7 +201,7 @@ def test_the_exporters_notes_tell_parameters_from_buffers_and_folded_tables():
     assert step.trained == ("scale",) and step.skipped["frequencies.weight"] == "a fixed table"
     assert "'mul' (mix): folded from a parameter and a fixed table" in str(caught[0].message)
     assert "'fc.bias': not in the file" in str(caught[1].message)
-    assert_trains_as(lambda scale: X @ W * scale @ OTHER, [2], frozen=["mul", "fc.bias"])
+    assert_trains_as(lambda scale: X @ W * scale @ OTHER, [[2]], frozen=["mul", "fc.bias"])
 
 
 def test_what_has_no_role_stays_frozen_until_it_is_named():

@@ -234,10 +234,10 @@ def test_the_weights_go_into_the_other_exporters_file_with_external_data(name, t
         _, path, x, target = exported(name, exporter, tmp_path / exporter)
         onnx.save(onnx.load(path), path, save_as_external_data=True, size_threshold=90)
         paths.append(path)
-    for own, other in (paths, paths[::-1]):
-        step = og.train.save_step(
-            own, tmp_path / "step.onnx", "mse", frozen="*out_proj.bias" * (name == "encoder") or ()
-        )
+    # A bias that the default exporter has dropped cannot be told from the other zeros.
+    for own, other in [paths] if name == "encoder" else [paths, paths[::-1]]:
+        frozen = UNTRAINED.get((name, "dynamo"), ())
+        step = og.train.save_step(own, tmp_path / "step.onnx", "mse", frozen=frozen)
         trainer, batch = og.train.Trainer(step, provider="cpu"), {"x": x, "target": target}
         trainer.fit([batch] * 3, 0.02)
         trainer.write_model(other, tmp_path / "tuned.onnx")
