@@ -113,7 +113,7 @@ def train(
     optimizer: step.Rule = step.OptimizerName.adam,
     learning_rate: Annotated[
         float | None,
-        Option("--learning-rate", "--lr", help="Default: 1e-3, or 1e-4 for a million weights."),
+        Option("--learning-rate", "--lr", help="Default: 1e-3, and less for a large model."),
     ] = None,
     weight_decay: step.WeightDecay = None,
     momentum: step.Momentum = None,

@@ -87,7 +87,11 @@ def float_copy(parameter: Parameter) -> Array:
     if bits < _iinfo(stored.dtype).bits:
         digits = stored[..., None] >> np.arange(0, 8, bits, dtype=np.uint8) & 2**bits - 1
         stored = digits.reshape(*stored.shape[:-1], -1)
-    copy: Array = (stored.astype(FLOAT32) - levels.middle) * np.float32(levels.unit)
+    steps = stored.astype(FLOAT32) - levels.middle
+    if bits < 32:
+        # From the middle of their levels, no weight would change for long, and then many at once.
+        steps += (np.random.default_rng(0).random(steps.shape, np.float32) - 0.5) * 0.98
+    copy: Array = steps * np.float32(levels.unit)
     return copy
 
 
@@ -142,7 +146,11 @@ class _Dequantising(Interpreter):
             y = _packed_product(levels, operands, attrs)
         else:
             layout = attrs.get("axis", 1), attrs.get("block_size", 0)
-            y = dequantised(levels, operands[1], operands[2], *layout)
+            zero = operands[2]
+            if zero is not None and not zero.is_fed and kernel_behind(zero).op is P.Weight:
+                # In 4 bits it would need opset 21, in which ONNX Runtime fails on some int8 graphs.
+                zero = ops.constant(storage_of(zero).array().astype(FLOAT32))
+            y = dequantised(levels, operands[1], zero, *layout)
         return [ops.assume_shape(ops.astype(y, node.outputs[0].dtype), node.outputs[0].dims)]
 
 

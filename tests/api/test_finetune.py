@@ -277,3 +277,6 @@ def test_a_language_model_learns_each_next_token_that_is_no_padding():
     history, w = tune(data, validation=data, batch_size=2), weights_in("out.onnx")
     wanted = cross_entropy(w["table"][ids[:, :-1]] @ w["w"], np.where(ids, ids, -100)[:, 1:])
     assert history[-1]["validation_loss"] == pytest.approx(wanted, 1e-5)
+    ragged = {"input_ids": [[1, 2, 3], [4, 5]], "attention_mask": [[1, 1, 1], [1, 1]]}
+    with pytest.raises(og.Error, match=r"row 1 .*'labels' has the shape \[1\].* 2 tokens"):
+        tune({**ragged, "labels": [[1, 2, 3], [5]]}, "other.onnx")

@@ -10,6 +10,8 @@ import threading
 import numpy as np
 import pytest
 
+import onnxgrad as og
+from support.finetuning import cross_entropy, run
 from support.hosts import ROOT, assert_same_results, call, chromium_page, exhibits
 
 pytestmark = pytest.mark.hosts
@@ -32,6 +34,7 @@ def site(tmp_path_factory):
     shutil.copytree(ROOT / "examples/web", folder, ignore=shutil.ignore_patterns("node_modules"))
     call("npm", "install", "--no-audit", "--no-fund", "--ignore-scripts", cwd=folder)
     call(sys.executable, "export.py", cwd=folder)
+    call(sys.executable, "export_step.py", cwd=folder)
     return folder
 
 
@@ -64,6 +67,33 @@ def test_the_example_page_shows_the_closed_forms(page, tmp_path):
     }.items():
         shown = [float(number) for number in page.inner_text(f"#{name}").split(",")]
         np.testing.assert_allclose(shown, expected, atol=1e-4)
+
+
+def test_the_training_page_draws_its_loss_and_gives_a_state_that_is_written_back(page, site):
+    radius, labels = 0.15 + np.arange(120) / 150, np.arange(120) % 2
+    angle = 6 * radius + np.pi * labels
+    points = np.float32(radius[:, None] * np.stack([np.cos(angle), np.sin(angle)], 1))
+
+    def shown_loss(steps):
+        page.wait_for_selector(f"#status:has-text('After {steps} steps')", timeout=120_000)
+        return float(page.inner_text("#status").split()[-1].rstrip("."))
+
+    page.goto(page.url + "train.html")
+    first = shown_loss(0)
+    wanted = cross_entropy(run(site / "classifier.onnx", points=points), labels)
+    assert first == pytest.approx(wanted, abs=1e-4)
+    page.click("#train")
+    page.wait_for_function("curve.points.length > 0 && curve.points.length < 300")
+    last = shown_loss(300)
+    assert page.evaluate("curve.points.length") == 300 and last < first / 20
+    page.screenshot(path=site / "train.png")
+    with page.expect_download() as download:
+        page.click("#download")
+    download.value.save_as(site / "state.safetensors")
+    trainer = og.train.Trainer(site / "step.onnx", site / "state.safetensors")
+    trainer.write_model(site / "classifier.onnx", site / "tuned.onnx")
+    wanted = cross_entropy(run(site / "tuned.onnx", points=points), labels)
+    assert trainer.steps == 300 and last == pytest.approx(wanted, abs=1e-4)
 
 
 def test_gradients_hessians_and_training_steps_match_python(page, site):

@@ -11,9 +11,9 @@ import numpy as np
 from ...builder.dtypes import Array
 from ...builder.errors import Error, suggestion
 from .._losses import IGNORED
-from .fields import Field, shown, stacked
+from .fields import Field, as_numbers, shown, stacked
 from .pictures import Pictures, is_picture
-from .rows import Cells, Rows
+from .rows import CellError, Cells, Rows
 from .targets import Alphabet, Classes, check_sequences, holds_numbers, listed, missing_target
 from .task import Model
 from .texts import TEXT_COLUMNS, Texts
@@ -212,6 +212,25 @@ class Batches:
             check_sequences(targets, column, self._reading.blank, self._model.y.shape[1])
         return targets
 
+    def _check_lengths(self, cells: Cells) -> None:
+        """Padding would hide that a row has more or fewer labels than tokens."""
+        tokens, y = self._model.tokens, self._model.y
+        if tokens is None or tokens.name not in self._used:
+            return
+        columns = [name for name in _FROM_TOKENIZER if name in self._used]
+        is_per_token = self._loss == "causal_lm" or (y.ndim == 3 and y.shape[1] == tokens.shape[1])
+        if is_per_token and self._loss != "ctc" and not self._names and self._column in self._used:
+            columns.append(str(self._column))
+        lengths = [as_numbers(cell).shape[-1:] for cell in cells[str(tokens.name)]]
+        for column in columns:
+            for position, (cell, wanted) in enumerate(zip(cells[column], lengths, strict=True)):
+                own = as_numbers(cell).shape
+                if own and wanted and wanted[0] not in own:
+                    cause = (
+                        f"has the shape {shown(own)}, and {tokens.name!r} has {wanted[0]} tokens"
+                    )
+                    raise CellError(position, column, f"{cause}. Give it an entry for each.")
+
     def __call__(self, indices: Array) -> Batch:
         cells, batch = self.rows.take(indices, self._used), dict[str, Array]()
         with self.rows.naming(indices):
@@ -219,4 +238,5 @@ class Batches:
                 batch |= read(cells)
             if (target := self._target) is not None and target.name not in batch:
                 batch[target.name] = self._targets(target, cells, batch)
+            self._check_lengths(cells)
         return batch

@@ -27,11 +27,8 @@ class RunFolder:
         self.step, self.start = self.path / "step.onnx", self.path / "start.onnx"
         self.checkpoint, self._settings = self.path / "checkpoint.safetensors", settings
         shown, own = repr(str(self.path)), self.path / "settings.json"
-        if os.path.lexists(self.output) and not self.checkpoint.exists():
-            raise Error(
-                f"{str(self.output)!r} exists and is from no run that could be resumed. Choose "
-                "another name for the output, or move that file."
-            )
+        if not self.checkpoint.exists():
+            self.require_no_output()
         if own.exists() and not resume:
             raise Error(
                 f"{shown} holds an earlier run. Add --resume to go on with it, or choose another "
@@ -44,6 +41,13 @@ class RunFolder:
             raise Error(
                 f"cannot resume the run in {shown}: its {key} is {earlier[key]}, not "
                 f"{settings.get(key)}. Repeat its options, or choose another name for the output."
+            )
+
+    def require_no_output(self) -> None:
+        if os.path.lexists(self.output):
+            raise Error(
+                f"{str(self.output)!r} exists and is from no run that could be resumed. Choose "
+                "another name for the output, or move that file."
             )
 
     @staticmethod

@@ -16,6 +16,7 @@ from .batches import Batch
 from .folder import RunFolder
 from .history import Record, best_of, chart, described
 from .rows import Rows
+from .task import COUNT, RIGHT
 
 # A kill loses at most this many seconds of an epoch.
 _BETWEEN_CHECKPOINTS = 300.0
@@ -89,9 +90,9 @@ class Loop:
                         f"the validation loss is {found['loss']} in the batch that starts with "
                         f"{split.rows.place(indices[0])}. Check those rows, or lower --lr."
                     )
-                total += float(found["loss"]) * float(found["count"])
-                counted += float(found["count"])
-                right = (right or 0.0) + float(found["right"]) if "right" in found else None
+                total += float(found["loss"]) * float(found[COUNT])
+                counted += float(found[COUNT])
+                right = (right or 0.0) + float(found[RIGHT]) if RIGHT in found else None
                 advance(total / (counted or 1))
         accuracy = {} if right is None else {"accuracy": right / counted}
         return {"validation_loss": total / counted, **accuracy}
@@ -119,7 +120,7 @@ class Loop:
             done = self.progress.steps - end + self._per_epoch
             for indices in self.training.groups(self.batch_size, order[done * self.batch_size :]):
                 found, old = self.training.run(step, indices), self.progress
-                count = float(found["count"])
+                count = float(found[COUNT])
                 total, counted = old.total + float(found["loss"]) * count, old.counted + count
                 self.progress = old._replace(steps=old.steps + 1, total=total, counted=counted)
                 advance(total / (counted or 1))
@@ -154,6 +155,8 @@ class Loop:
 
     def run(self) -> list[Record]:
         steps, history = self.progress.steps, self.progress.history
+        if not history:
+            self.folder.require_no_output()
         if steps:
             self.say(f"Resuming after {steps} batches, of {self._per_epoch} in an epoch.")
         elif self.validation is not None:

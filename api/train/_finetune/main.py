@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from ...builder.dtypes import is_float
 from ...builder.errors import DTypeError, Error, suggestion
 from ...builder.graph import Graph
 from ...builder.importer.load import load
@@ -66,9 +67,14 @@ def _prediction(graph: Graph, of: Callable[[Graph], Tensor] | None, has_teacher:
     return prediction_in(graph, None, "")
 
 
-def _default_rate(optimizer: Optimizer, step: SavedStep) -> float:
-    adapts = any(".lora_" in name for name in step.trained)
-    return 1e-3 if isinstance(optimizer, SGD) or adapts or step.size < _LARGE else 1e-4
+def _default_rate(optimizer: Optimizer, step: SavedStep, graph: Graph, has_teacher: bool) -> float:
+    if isinstance(optimizer, SGD) or any(".lora_" in name for name in step.trained):
+        return 1e-3
+    # A quantised model is close to its teacher already.
+    is_close = has_teacher and any(
+        n in graph and not is_float(graph[n].dtype) for n in step.trained
+    )
+    return 10.0 ** -(3 + (step.size >= _LARGE) + is_close)
 
 
 def _require_update(batches: int, epochs: int, update: Update) -> None:
@@ -176,7 +182,8 @@ def finetune(
             what `trainable` adds.
         optimizer: "sgd", "adam", "adamw", or an optimizer.
         learning_rate: Also called `lr`. The default is 1e-3, or 1e-4 if Adam or AdamW trains more
-            than a million of the model's own numbers.
+            than a million of the model's own numbers. Quantised weights with a teacher take a
+            tenth of that.
         verbose: Whether to print the choices and each epoch, and show progress on a terminal.
 
     Returns:
@@ -298,11 +305,12 @@ def finetune(
             target=target,
         )
         training, held_out = plan.started()
+        rate = rule.learning_rate if has_rate else _default_rate(rule, step, graph, bool(teacher))
         del graph, y, own, plan
         trainer = Trainer(
             step, folder.checkpoint if progress.steps else None, provider, threads=threads
         )
-        trainer.learning_rate = rule.learning_rate if has_rate else _default_rate(rule, step)
+        trainer.learning_rate = rate
         say(
             f"Training {step.size:,} numbers with {type(rule).__name__} at a rate of "
             f"{trainer.learning_rate:g}, in batches of {batch_size}."

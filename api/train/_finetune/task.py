@@ -26,6 +26,9 @@ from .._objective import Staged, logits_of
 from .._state import step_input
 from .fields import Field
 
+# Outputs: how many things the loss is the mean of, and how many of them are predicted right.
+COUNT, RIGHT = "step/count", "step/right"
+
 Named: TypeAlias = dict[str, Tensor]
 # From a prediction and a target to the loss, what it is the mean of, and how many are right.
 Score: TypeAlias = Callable[..., tuple[Tensor, Tensor, Tensor | None]]
@@ -261,11 +264,11 @@ def staged(model: Model, terms: Sequence[Term]) -> tuple[Staged, list[Tensor]]:
         )
         for other, *_ in others:
             loss = loss + ops.astype(other, loss.dtype)
-        counts = {"count": count} if right is None else {"count": count, "right": right}
+        counts = {COUNT: count} if right is None else {COUNT: count, RIGHT: right}
         return ops.widened(loss), {name: ops.astype(x, FLOAT32) for name, x in counts.items()}
 
     def finish(values: Named, statistics: Named) -> tuple[Tensor, Named, Named]:
         values, statistics = batched(values, statistics)
         return *scored(values), statistics
 
-    return Staged(scored(parts)[0], parts, finish, ("loss", "count")), inputs
+    return Staged(scored(parts)[0], parts, finish, ("loss", COUNT)), inputs
