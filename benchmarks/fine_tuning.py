@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from worker import THREADS, resident_mb
+from worker import THREADS, clock, resident_mb
+from workload import TARGET
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXPORT = Path(__file__).parents[1] / "examples/lora/export.py"
@@ -29,6 +30,7 @@ class Row(NamedTuple):
 ROWS = [
     Row("float32, 128 tokens", "model.onnx", 128),
     Row("4 bits, 128 tokens (peft in float32)", "model_q4.onnx", 128),
+    Row("4 bits, 1024 tokens (peft in float32)", "model_q4.onnx", 1024),
     Row("float32, 1024 tokens", "model.onnx", 1024),
     Row("float32, 1024 tokens, recomputed", "model.onnx", 1024, recompute=True),
 ]
@@ -84,9 +86,9 @@ def work(engine, index, step):
     Path("/proc/self/clear_refs").write_text("5")
     print("{}", flush=True)
     for _ in sys.stdin:
-        start = time.perf_counter()
+        start = clock()
         loss = next(stages)
-        seconds, mb = time.perf_counter() - start, resident_mb("VmHWM") - baseline
+        seconds, mb = clock() - start, resident_mb("VmHWM") - baseline
         print(json.dumps({"seconds": seconds, "mb": mb, "loss": loss}), flush=True)
 
 
@@ -97,7 +99,13 @@ def measure(index, models, folder, rounds):
     row, step = ROWS[index], folder / "step.onnx"
     lora, optimizer = og.train.LoRA(TARGETS, RANK), og.train.AdamW(RATE)
     og.train.save_step(
-        models / row.file, step, "causal_lm", lora, optimizer, recompute=row.recompute
+        models / row.file,
+        step,
+        "causal_lm",
+        lora,
+        optimizer,
+        recompute=row.recompute,
+        target=TARGET,
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
     workers = {

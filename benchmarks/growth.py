@@ -239,7 +239,7 @@ class ChunkedJacobian(Growth):
 
 WORKLOADS = [
     # The work on a matrix grows as the cube of its side, and that on a grid as the square.
-    *(gaussian_process(points, way) for way in (False, True) for points in (200, 430)),
+    *(gaussian_process(points, way) for way in (False, True) for points in (200, 1000)),
     *(determinant(n) for n in (200, 430)),
     *(depthwise(batch, side) for batch, side in ((8, 7), (80, 7), (1, 31), (10, 31))),
     *(dense_convolution(batch) for batch in (8, 80)),

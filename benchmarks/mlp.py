@@ -3,7 +3,7 @@
 import itertools
 
 import numpy as np
-from workload import Workload, normal, only_output, onnx_ad_gradient, torch_gradient
+from workload import TARGET, Workload, normal, only_output, onnx_ad_gradient, torch_gradient
 
 
 class MlpGradient(Workload):
@@ -138,7 +138,9 @@ class MlpSampleGradients(MlpGradient):
         outputs = {f"slope{i}": slope for i, slope in enumerate(slopes)}
         og.save({"result": f["y"]}, folder / "forward.onnx")
         og.save(
-            {"result": outputs.pop(f"slope{self.compared}"), **outputs}, folder / "onnxgrad.onnx"
+            {"result": outputs.pop(f"slope{self.compared}"), **outputs},
+            folder / "onnxgrad.onnx",
+            target=TARGET,
         )
 
     def mapped(self, lib, transforms, convert):

@@ -15,6 +15,7 @@ from functools import partial
 
 import numpy as np
 import onnxruntime
+from workload import TARGET
 
 import onnxgrad as og
 
@@ -33,7 +34,7 @@ ERROR = [71 / 57600, 0, -71 / 16695, 71 / 1920, -17253 / 339200, 22 / 525, -1 / 
 def runner(y, /, **feeds):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
-    model = og.to_onnx({"y": y})
+    model = og.to_onnx({"result": y}, target=TARGET)
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
     feeds = {each.name: feeds[each.name] for each in session.get_inputs()}
     return lambda: session.run(None, feeds)[0]

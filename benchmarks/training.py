@@ -2,7 +2,7 @@
 
 import numpy as np
 from networks import MiniLmGradient, minilm, minilm_path, resnet, resnet_onnx, tokens
-from workload import Workload, normal
+from workload import TARGET, Workload, normal
 
 
 class Training(Workload):
@@ -27,7 +27,9 @@ class Training(Workload):
 
         g = og.load(self.model())
         og.save(g.outputs, folder / "forward.onnx")
-        og.train.save_step(g, folder / "onnxgrad.onnx", self.loss, "*", self.optimizer(og.train))
+        og.train.save_step(
+            g, folder / "onnxgrad.onnx", self.loss, "*", self.optimizer(og.train), target=TARGET
+        )
 
     def onnx_runner(self, session, feeds, folder):
         from safetensors.numpy import load_file

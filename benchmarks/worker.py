@@ -17,7 +17,16 @@ IS_CPU_TIME = bool(os.environ.get("BENCHMARK_CPU_TIME"))
 THREADS = 1 if IS_CPU_TIME else 2
 clock = time.process_time if IS_CPU_TIME else time.perf_counter
 TURN_SECONDS = 0.25
-MODULES = ("mlp", "potential", "networks", "modules", "training", "operators", "growth")
+MODULES = (
+    "mlp",
+    "potential",
+    "equivariant",
+    "networks",
+    "modules",
+    "training",
+    "operators",
+    "growth",
+)
 
 
 def workloads():

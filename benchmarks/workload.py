@@ -1,6 +1,11 @@
 """What a benchmark consists of. Peers are imported late, since a worker loads only its own."""
 
+import os
+
 import numpy as np
+
+# What a Session chooses on the CPU. Set the variable to time the default, "portable".
+TARGET = os.environ.get("BENCHMARK_TARGET", "cpu")
 
 
 class Workload:
@@ -30,7 +35,7 @@ class Workload:
 
         y, result = self.derivative()
         og.save({"result": y}, folder / "forward.onnx")
-        og.save({"result": result}, folder / "onnxgrad.onnx")
+        og.save({"result": result}, folder / "onnxgrad.onnx", target=TARGET)
 
     def onnx_runner(self, session, feeds, folder):
         """A function of no arguments that runs one of those files."""

@@ -29,6 +29,8 @@ class Target(NamedTuple):
     has_empty_products: bool = True
     # The highest rank that CUDA's kernels broadcast, transpose, slice and reduce.
     most_axes: int | None = 8
+    # Whether Winograd's algorithm, behind an If, beats the Conv kernel for filters that are fed.
+    tiles_convolutions: bool = False
 
     # ONNX Runtime has the rest with every provider. docs/engines.md says which engine lacks what.
     # Whether an If on a weight is settled as the file loads, and a Conv of constants computed.
@@ -69,6 +71,7 @@ _TARGETS: dict[TargetName, Target] = {
         may_fuse_adds=True,
         broadcasts_bools=True,
         most_axes=None,
+        tiles_convolutions=True,
     ),
     "cuda": Target(is_tuned_for_cpu=False, has_float64_conv=True, broadcasts_bools=True),
     "webgpu": Target(

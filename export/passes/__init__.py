@@ -8,4 +8,4 @@ from .tables import TUNINGS as TUNINGS
 from .tune import settings  # noqa: F401
 
 # isort: split
-from .tune import contractions, gathers, masks, placements, scales, spectra  # noqa: F401
+from .tune import contractions, gathers, masks, placements, scales, spectra, winograd  # noqa: F401

@@ -146,3 +146,32 @@ def test_a_saved_gradient_differentiates(name, dtype, provider):
     found = run(og.grad(saved["result0"], saved["w"], og.constant(feeds["v"])), feeds, provider)
     # The loss is quadratic in w.
     assert_close(found, reference(feeds["x"], feeds["v"], **attrs)[2], 1e-5)
+
+
+@pytest.mark.parametrize("shape", [(4, 9, 11), (1, 3, 3), (0, 8, 8)], ids=str)
+def test_winograds_form_is_the_plain_one(shape, monkeypatch):
+    monkeypatch.setattr("onnxgrad.export.passes.tune.winograd._LEAST_CHANNELS", 2)
+    g, rng = og.Graph(), np.random.default_rng(0)
+    x, w = (
+        g.input("x", "float32", ["n", 4, "rows", "columns"]),
+        g.input("w", "float32", [5, 4, 3, 3]),
+    )
+    y = og.op("Conv", x, w, np.arange(5, dtype="f"), pads=[1] * 4)
+    dx, dw = og.grad(og.sin(y[:, :, 2:]), [x, w])
+    tiled, plain = (og.to_onnx({"y": y, "dx": dx, "dw": dw}, target=t) for t in ("cpu", "cuda"))
+    assert [node.op_type for node in tiled.graph.node].count("If") == 3
+    feeds = {"x": rng.standard_normal((shape[0], 4, *shape[1:]), "f")}
+    feeds["w"] = rng.standard_normal((5, 4, 3, 3), "f") / 6
+
+    def compare(*models):
+        found, expected = (og.Session(model, "cpu", threads=1).run(feeds) for model in models)
+        for name, each in expected.items():
+            largest = np.abs(np.nan_to_num(each)).max(initial=0)
+            np.testing.assert_allclose(found[name], each, 0, 2e-5 * largest)
+
+    compare(tiled, plain)
+    saved = map(og.load, (tiled, plain))
+    compare(*(og.to_onnx({"d": og.grad(f["dw"] ** 2, f["x"])}, target="cpu") for f in saved))
+    # The first row reaches only results that are dropped, and a NaN there must stay there.
+    feeds["x"][:, :, 0] = np.nan
+    compare(tiled, plain)

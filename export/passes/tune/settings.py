@@ -48,7 +48,8 @@ def _again(y: Tensor, x: Tensor) -> Tensor:
     return env.get(y, y)
 
 
-def _either(holds: Tensor, quick: Callable[[], Tensor], plain: Callable[[], Tensor]) -> Tensor:
+def either(holds: Tensor, quick: Callable[[], Tensor], plain: Callable[[], Tensor]) -> Tensor:
+    """An If between two forms that are equal where `holds`. Loading keeps the plain one."""
     condition = Usual(ops.reshape(holds, []))
     # A branch that shared a node with the graph around it would have that node run in any case.
     rewriter, scope.interpreter = scope.interpreter, None
@@ -87,7 +88,7 @@ def _needless_threshold(y: Tensor, condition: Tensor, a: Tensor, b: Tensor) -> T
         kept = kernel("Softplus", x, shape=x.shape) if is_value else _again(b, x)
         return ops.where(threshold < x, x if is_value else 1, kept)
 
-    return _either(threshold >= _SATURATED[y.dtype], lambda: _again(b, x), plain)
+    return either(threshold >= _SATURATED[y.dtype], lambda: _again(b, x), plain)
 
 
 def _supposing(x: Tensor, number: int, read: set[Tensor], depth: int = _DEEPEST_EXPONENT) -> Any:
@@ -133,6 +134,6 @@ def _slope_of_stored_power(y: Tensor, x: Tensor, exponent: Tensor) -> Tensor | N
         if not cases:
             return _again(y, x)
         number, power = cases[0]
-        return _either(ops.equal(weight, number), lambda: x**power, lambda: chosen(cases[1:]))
+        return either(ops.equal(weight, number), lambda: x**power, lambda: chosen(cases[1:]))
 
     return chosen(cases)
