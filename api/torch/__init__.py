@@ -9,6 +9,7 @@ except ModuleNotFoundError as error:
         name=error.name,
     ) from error
 
+from ._export import export
 from ._module import Module
 
-__all__ = ["Module"]
+__all__ = ["Module", "export"]
