@@ -29,7 +29,7 @@ from ..train._statistics import with_statistics
 from ..train._weights.matching import MismatchError
 from ..train._weights.placing import separate, stored_tensor, stored_tensors
 from ..train._weights.selection import select
-from ..train._weights.stand_ins import named_weight, stand_ins
+from ..train._weights.stand_ins import named_weight, stand_ins_of
 from ..train._write_back import _fitted, write_with_numbers
 
 
@@ -78,7 +78,7 @@ class Model:
         def carry(name: str, array: Tensor, is_own: bool) -> Tensor:
             return array if is_own else named_weight(graph, name, storage_of(array))
 
-        replaced = stand_ins(graph, arrays, {*trained, *updated}, trained, carry)
+        replaced = stand_ins_of(graph, arrays, {*trained, *updated}, trained, carry)
         own = {name: replaced.get(array, array) for name, array in arrays.by_name.items()}
         factors = {
             name: named_weight(graph, name, ArrayStorage(array))

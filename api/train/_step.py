@@ -8,7 +8,7 @@ from typing import Any
 
 from onnx import ModelProto
 
-from ..builder import match, ops
+from ..builder import ops
 from ..builder import primitives as P
 from ..builder.dtypes import FLOAT32, HALVES, is_float
 from ..builder.errors import DTypeError, Error
@@ -39,6 +39,7 @@ from ._update import Update
 from ._weights.identity import called_models, fingerprint
 from ._weights.record import Adapted, Known, Record, Role, described
 from ._weights.selection import Patterns, select
+from ._weights.stand_ins import stand_ins_of
 
 
 @dataclass(frozen=True)
@@ -90,31 +91,20 @@ def _carry_weights(
     graph: Graph, arrays: Arrays, changing: set[str], trained: Mapping[str, Parameter], state: State
 ) -> dict[Tensor, Tensor]:
     """Add the arrays that change to the state. Returns what stands in for some arrays."""
-    stand_ins = {}
-    replaced = changing.union(*(parameter.copies for parameter in trained.values()))
-    for name, array in arrays.by_name.items():
-        storage, holder = storage_of(array), match.source(array)
-        is_own = array is holder and array.graph is graph
-        if name in changing and not is_float(array.dtype):
+
+    def carry(name: str, array: Tensor, is_own: bool) -> Tensor:
+        if not is_float(array.dtype):
             state.add(name, float_copy(trained[name]))
-        elif name in changing and (array.dtype in HALVES or not is_own):
-            # Small updates would be lost in 16 bits.
-            dtype = FLOAT32 if array.dtype in HALVES else array.dtype
-            master = state.add(name, storage.array().astype(dtype, copy=False))
-            stand_ins[array] = ops.astype(master, array.dtype)
-        elif name in changing:
-            state.add(name, storage.array(), array)
-        elif array.size == 1 and is_float(array.dtype):
-            # Exponents and epsilons are often stored so. Known, they make the derivative cheaper.
-            stand_ins[array] = P.Constant(storage=storage)
-        elif name != array.name or (array is not holder and arrays.names[holder] in replaced):
-            # Export would give it the name or the numbers of another weight.
-            frozen = stand_ins[array] = P.weight(storage)
-            frozen.name, frozen.graph = name, graph
-    for parameter in trained.values():
-        whole = stand_ins.get(parameter.tensor, parameter.tensor)
-        stand_ins |= {t: whole.T if turned else whole for t, turned in parameter.copies.values()}
-    return stand_ins
+            return array
+        numbers = storage_of(array).array()
+        if is_own and array.dtype not in HALVES:
+            state.add(name, numbers, array)
+            return array
+        # Small updates would be lost in 16 bits.
+        dtype = FLOAT32 if array.dtype in HALVES else array.dtype
+        return ops.astype(state.add(name, numbers.astype(dtype, copy=False)), array.dtype)
+
+    return stand_ins_of(graph, arrays, changing, trained, carry)
 
 
 def _with_copies(listed: dict[str, Known], trained: Mapping[str, Parameter]) -> list[Known]:

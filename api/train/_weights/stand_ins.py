@@ -18,7 +18,7 @@ def named_weight(graph: Graph, name: str, storage: Storage) -> Tensor:
     return weight
 
 
-def stand_ins(
+def stand_ins_of(
     graph: Graph,
     arrays: Arrays,
     changing: Set[str],
