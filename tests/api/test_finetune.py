@@ -209,9 +209,11 @@ def test_the_loss_follows_from_the_output_and_the_target(ending, classes, target
 def test_columns_items_and_names_of_classes_give_the_same_model():
     save_classifier()
     x, target = points().values()
-    tune(points(), "arrays.onnx")
+    wanted = tune(points(), "arrays.onnx", validation=points())
     table = {"id": range(50), **{name: x[:, i].astype(str) for i, name in enumerate("dcba")}}
-    tune({**table, "kind": np.array(["ant", "bee", "cat"])[target]}, columns={"target": "kind"})
+    table["kind"] = np.array(["ant", "bee", "cat"])[target]
+    turned = dict(reversed(table.items()))
+    assert tune(table, validation=turned, columns={"target": "kind"}) == wanted
     tune(list(zip(x, target, strict=True)), "items.onnx")
     assert json.loads(Path("out.onnx.run/classes.json").read_text()) == ["ant", "bee", "cat"]
     assert len({Path(f"{n}.onnx").read_bytes() for n in ("arrays", "out", "items")}) == 1

@@ -60,6 +60,18 @@ def test_a_bad_cell_is_named(line, message):
         tune("data.csv")
 
 
+def test_decimal_commas_and_a_broken_line_of_json_are_named():
+    save_classifier()
+    Path("data.csv").write_text("\n".join(table_lines(";")).replace(".", ","))
+    with pytest.raises(og.Error, match=r"row 0 .*'a' is '0,34"):
+        tune("data.csv")
+    Path("data.jsonl").write_text(
+        '{"x": [1, 2, 3, 4], "label": 1}\n\n{"x": [1, 2, 3, 4], label: 1}'
+    )
+    with pytest.raises(og.Error, match="line 3 is not valid JSON"):
+        tune("data.jsonl")
+
+
 @pytest.mark.parametrize("kind", ["parquet", "jsonl", "datasets", "formatted", "torch"])
 def test_other_tables_and_datasets(kind):
     import datasets

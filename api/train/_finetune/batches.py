@@ -53,7 +53,8 @@ def target_column(rows: Rows, model: Model, columns: Columns) -> str | None:
     if len(columns.get("target", ())) > 1:
         raise Error("the target is one column. Give its numbers as a list, such as [0.5, 2].")
     free = (name for name in names if name not in model.graph.inputs or "target" in columns)
-    return next((name for name in free if name in rows.columns), None)
+    capitalised = (name for name in rows.columns if not name.islower() and name.lower() in _TARGETS)
+    return next((name for name in (*free, *capitalised) if name in rows.columns), None)
 
 
 class Batches:
@@ -81,6 +82,8 @@ class Batches:
         # What was chosen, in words, and how many texts were too long so far.
         self.notes: list[str] = []
         self.cut = 0
+        # For each input that is made of several columns, those in their order.
+        self.joined: dict[str, list[str]] = {}
         self._used: list[str] = []
         self._readers: list[Callable[[Cells], Batch]] = []
         self._open = {field.name: field for field in fields}
@@ -118,8 +121,13 @@ class Batches:
             return pictures
         size = None if None in field.shape else np.prod(np.array(field.shape, int))
         if not own and len(self._open) == 1:
-            scalars = (c for c in free if not np.ndim(rows.first(c)))
-            own = [c for c in scalars if not _NUMBERING.fullmatch(c) and holds_numbers(rows, c)]
+            scalars = [
+                c for c in free if not np.ndim(rows.first(c)) and not _NUMBERING.fullmatch(c)
+            ]
+            own = [c for c in scalars if holds_numbers(rows, c)]
+            # Take those with a comma or a unit too, so that the error is about their cells.
+            meant = [c for c in scalars if c in own or re.match(r"\W?\d", str(rows.first(c)))]
+            own = meant if len(meant) == size != len(own) else own
         if own and len(own) == size:
             return own
         found = f", of which {len(own)} could be its numbers" * (len(own) > 1)
@@ -132,6 +140,8 @@ class Batches:
     def _read(self, field: Field, columns: list[str]) -> None:
         del self._open[field.name]
         self._used += columns
+        if len(columns) > 1:
+            self.joined[field.name] = columns
         first, reading, folder = columns[0], self._reading, self.rows.folder
         note = listed(columns)
         if len(columns) > 1:

@@ -75,9 +75,9 @@ def _converted(rows: Array, field: Field) -> Array:
         result = rows.astype(field.dtype, copy=False)
         is_bad = ~np.isfinite(result) if is_float(field.dtype) else result != rows
     if is_bad.any():
-        wanted = "a finite number" if is_float(field.dtype) else "a whole number"
+        wanted = "be finite" if is_float(field.dtype) else "be whole"
         raise ValueError(
-            f"holds {rows[is_bad].flat[0]}, and a {field.kind} must be {wanted} that fits "
+            f"holds {rows[is_bad].flat[0]}, and each {field.kind} must {wanted} and fit "
             f"{field.dtype}. Correct it, or remove the row."
         )
     low, high = field.limits

@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -108,9 +109,12 @@ class Plan:
     def _split(self, rows: Rows) -> Split:
         # With a teacher, a language model reads its chats as it would without.
         loss = "causal_lm" if self.teacher and self._model.predicts_tokens else self.loss
-        own = Batches(
-            rows, self._model, self._fields, self.target, loss, self._names, self._reading
-        )
+        reading = self._reading
+        if self._batches:
+            # Another table may have the columns of the first in another order.
+            joined = {n: own for n, own in self._batches[0].joined.items() if n not in rows.columns}
+            reading = replace(reading, columns={**reading.columns, **joined})
+        own = Batches(rows, self._model, self._fields, self.target, loss, self._names, reading)
         self._batches.append(own)
         return Split(rows, np.arange(len(rows)), own)
 

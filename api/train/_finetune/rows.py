@@ -217,6 +217,20 @@ def _read_csv(datasets: Any, path: Path, pattern: str, cache: str) -> Any:
     )
 
 
+def _bad_line(path: Path) -> str | None:
+    """`datasets` does not say which line it has failed on."""
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            try:
+                if line.strip():
+                    json.loads(line, parse_constant=int)
+            except ValueError:
+                return (
+                    f"line {number} is not valid JSON in UTF-8, or has a number that is not finite"
+                )
+    return None
+
+
 def _read_table(path: Path, cache: Path) -> Any:
     datasets = library("datasets", "datasets", f"reading {path.name!r}")
     kind, pattern = datasets.Dataset, glob.escape(str(path.absolute()))
@@ -230,7 +244,8 @@ def _read_table(path: Path, cache: Path) -> Any:
         read = kind.from_parquet if suffix == ".parquet" else kind.from_json
         return read(pattern, cache_dir=str(cache))
     except Exception as error:  # Each of its parsers has its own classes.
-        cause = " ".join(str(error.__cause__ or error).split()).rstrip(".")
+        cause = " ".join(str(error.__cause__ or error).split()).rstrip(".") or "it has no rows"
+        cause = (suffix == ".jsonl" and _bad_line(path)) or cause
         raise Error(f"cannot read {str(path)!r}: {cause:.400}. Mend the file.") from None
     finally:
         datasets.logging.set_verbosity(level)

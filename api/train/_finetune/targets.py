@@ -1,6 +1,7 @@
 """What a column of targets holds, and which loss follows from that and the prediction."""
 
 import itertools
+import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -115,7 +116,7 @@ def missing_target(rows: Rows) -> Error:
 
 
 def _name(cell: Any) -> str:
-    return "" if cell is None else str(cell).strip()
+    return "" if cell is None else unicodedata.normalize("NFC", str(cell).strip())
 
 
 class Classes:
@@ -146,11 +147,12 @@ def classes_of(rows: Rows, column: str, count: int, model: Path, is_new: bool) -
         return None
     names: set[str] = set()
     for position, cell in enumerate(rows.scan(column)):
-        if np.ndim(cell):
+        if np.ndim(cell) or not _name(cell):
             with rows.naming(np.array([position])):
-                raise CellError(0, column, f"is {cell!r:.60}. Give the classes by their indices.")
+                shown = f"{cell!r:.60}" if _name(cell) else "empty"
+                raise CellError(0, column, f"is {shown}. Give the name or the index of one class.")
         names.add(_name(cell))
-    found = sorted(names - {""}, key=lambda name: name.zfill(12) if name.isdigit() else name)
+    found = sorted(names, key=lambda name: name.zfill(12) if name.isdigit() else name)
     known = {} if is_new else settings_in(beside(model, "config.json")).get("id2label", {})
     own = [str(known.get(str(i))) for i in range(count)]
     if len(set(own)) == count and set(own).issuperset(found):
