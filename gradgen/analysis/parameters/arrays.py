@@ -175,17 +175,24 @@ class Arrays:
         is_moving = op.kind in (*match.VIEWS, "alias", "placement") or op in (P.Cast, P.Rounding)
         return node.inputs[:1] if is_moving else ()
 
+    @functools.cached_property
+    def _rearranging(self) -> set[Node]:
+        """The nodes whose results hold nothing but the numbers of arrays and constants."""
+        found: set[Node] = set()
+        for node in self.nodes:
+            sources = self._rearranged(node)
+            is_stored = sources and all(x in self.names or x.node in found for x in sources)
+            if is_stored or node.op is P.Constant:
+                found.add(node)
+        return found
+
     def behind(self, x: Tensor) -> list[Tensor]:
         """The arrays that x is a rearrangement of. There are none if it holds anything else."""
         if x in self.names:
             return [x]
-        nodes = ancestors([x], self.names, self._rearranged)
-        sources = [self._rearranged(node) for node in nodes]
-        if any(
-            not own and node.op is not P.Constant for node, own in zip(nodes, sources, strict=True)
-        ):
-            return []
-        return list(dict.fromkeys(t for own in sources for t in own if t in self.names))
+        nodes = ancestors([x], self.names, self._rearranged) if x.node in self._rearranging else ()
+        sources = (source for node in nodes for source in self._rearranged(node))
+        return list(dict.fromkeys(source for source in sources if source in self.names))
 
     @functools.cached_property
     def _contents(self) -> dict[str, list[Origin]]:

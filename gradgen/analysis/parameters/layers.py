@@ -220,10 +220,10 @@ def _qkv_widths(nodes: Sequence[Node]) -> Iterator[tuple[Origin, list[int]]]:
             yield from ((origin, list(map(int, widths))) for origin in _terms(x))
 
 
-def _terms(x: Tensor) -> Iterator[Origin]:
+def _terms(x: Tensor, depth: int = 3) -> Iterator[Origin]:
     """The nodes whose results add up to x, such as a product, its bias and an adapter."""
-    if terms := match.operands(x, P.Add):
-        yield from (origin for term in terms for origin in _terms(term))
+    if depth and (terms := match.operands(x, P.Add)):
+        yield from (origin for term in terms for origin in _terms(term, depth - 1))
     yield match.source(x, P.Assume).node.origin
 
 
