@@ -43,9 +43,9 @@ def seconds(function, repeats):
     times = []
     for _ in range(repeats):
         gc.collect()
-        start = time.perf_counter()
+        start = time.process_time()
         function()
-        times.append(time.perf_counter() - start)
+        times.append(time.process_time() - start)
     return statistics.median(times)
 
 
@@ -55,7 +55,7 @@ def scaling(lengths):
     print("| Nodes | onnxgrad, s | x the row before | onnx-ad, s |\n|---|---|---|---|")
     before = None
     for length in lengths:
-        model, repeats = chain(length), 5 if length < 10**5 else 1
+        model, repeats = chain(length), 3 if length < 10**5 else 1
         ours = seconds(lambda model=model: our_gradient(model), repeats)
         theirs = seconds(lambda model=model: onnx_ad.reverse(model, layout="onnx"), repeats)
         growth = f"{ours / before:.1f}" if before else ""
@@ -72,8 +72,9 @@ def minilm():
         with tempfile.TemporaryDirectory() as folder:
             og.save({y.name: y, "gradient": og.grad(y, g[EMBEDDINGS])}, Path(folder, "out.onnx"))
 
-    path = minilm_path()
-    turns = [(file_to_file, lambda: onnxruntime.InferenceSession(path))] * 7
+    path, options = minilm_path(), onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    turns = [(file_to_file, lambda: onnxruntime.InferenceSession(path, options))] * 3
     ours, loading = np.median([[seconds(each, 1) for each in turn] for turn in turns], axis=0)
     print(f"\nMiniLM, file to gradient file: {ours:.2f} s, {ours / loading:.1f} times the", end=" ")
     print(f"{loading:.2f} s that ONNX Runtime takes to load it")

@@ -111,10 +111,7 @@ def main():
     parser.add_argument("pattern", nargs="?", default="", help="run the rows that match it")
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--cpu-time", action="store_true", help="on one thread, not wall time")
     options = parser.parse_args()
-    if options.cpu_time:
-        os.environ.update(BENCHMARK_CPU_TIME="1", OMP_NUM_THREADS="1")
 
     print("Median ms; in brackets, how many times as fast onnxgrad is.\n")
     print(f"| Workload | onnxgrad | x forward | {' | '.join(PEERS)} | Peak MB, ours / torch |")

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-# One thread and CPU time, for a machine that has other work. `run.py --cpu-time` sets it.
+# One thread and CPU time, for a machine that has other work.
 IS_CPU_TIME = bool(os.environ.get("BENCHMARK_CPU_TIME"))
 THREADS = 1 if IS_CPU_TIME else 2
 clock = time.process_time if IS_CPU_TIME else time.perf_counter
