@@ -71,7 +71,7 @@ def _outer_product(y: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
             return kernel("MatMul", ops.with_rank(column, y.ndim), matrix, shape=y.shape)
         # One matrix for each sample. Mul would start anew for each of its short rows.
         is_stacked = spread(column) == spread(y) - {1} and spread(row) == spread(y) - {2}
-        if is_stacked and {1, 2} < spread(y) and y.shape[-1] in range(_SHORT_ROW + 1):
+        if is_stacked and {1, 2} < spread(y) and y.shape[-1] in range(_SHORT_ROW):
             operands = (ops.with_rank(each, y.ndim) for each in (column, row))
             return kernel("MatMul", *operands, shape=y.shape) if at_least(y.shape[-2], 8) else None
     return None
