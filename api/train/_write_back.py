@@ -172,6 +172,12 @@ def _new_numbers(
         adapters[module] = a, b * (step.parts.alphas[key] / len(a))
     for module, name in merging.add(adapters).items():
         wanted = record.adapters[module].weight
+        if not wanted and name in map(notes.aliases.get, notes.added):
+            raise ModelError(
+                f"cannot write the adapter of {module!r}: the exporter has merged its matrix with "
+                "an equal one, and this step of format 1 may have trained one adapter for both. "
+                "Write the model with onnxgrad 0.1, or train again with a new step."
+            )
         own = found[name].source if name in found else None
         if wanted and not (own and wanted in (own.name, *dict(own.copies))):
             raise MismatchError(f"its layer {module!r} has other numbers")
