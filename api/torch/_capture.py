@@ -12,6 +12,7 @@ from torch.utils import _pytree
 
 from ..builder.errors import ModelError
 from ._detaching import is_float, keep_autograd
+from ._replacements import REPLACEMENTS
 from ._steering import own
 
 _HOOK = (
@@ -106,56 +107,6 @@ def _tracing_functions() -> Iterator[None]:
         yield
 
 
-def _gradients(
-    outputs: Any, inputs: Any, grad_outputs: Any = None, create_graph: bool = False, **options: Any
-) -> tuple[torch.Tensor, ...]:
-    """`torch.autograd.grad` inside a module, such as the forces of a potential."""
-    if options.get("is_grads_batched"):
-        raise ModelError("cannot export autograd.grad with is_grads_batched. Call it in a loop.")
-    ys = _pytree.tree_leaves(outputs)
-    given = [None] * len(ys) if grad_outputs is None else _pytree.tree_leaves(grad_outputs)
-    cts = [torch.ones_like(y) if ct is None else ct for y, ct in zip(ys, given, strict=True)]
-    found = tuple(own.gradient(x, ys, cts) for x in inputs)
-    return found if create_graph else tuple(map(own.detach, found))
-
-
-def _cov(input: Any, correction: int = 1, fweights: Any = None, aweights: Any = None) -> Any:
-    """PyTorch's own checks the values of its arguments, which capture cannot follow."""
-    x = torch.atleast_2d(input if is_float(input) else input.float())
-    ones = x.new_ones(x.shape[1])
-    a = ones if aweights is None else aweights
-    w = (ones if fweights is None else fweights) * a
-    centred = x - (x * w).sum(1, keepdim=True) / w.sum()
-    count = (w.sum() - correction * (w * a).sum() / w.sum()).clamp(min=0) if correction else w.sum()
-    return (centred @ (centred * w).mH / count).squeeze()
-
-
-def _corrcoef(input: Any) -> Any:
-    c = _cov(input)
-    if c.ndim == 0:
-        return c / c
-    deviations = c.diagonal().sqrt()
-    return (c / deviations[:, None] / deviations).clamp(-1, 1)
-
-
-def _set_item(x: Any, key: Any, value: Any) -> None:
-    """`x[mask] = 0` as a selection, and not as a scatter, which would not count as linear."""
-    is_mask = torch.is_tensor(key) and key.dtype == torch.bool and 0 < key.ndim <= x.ndim
-    if is_mask and isinstance(value, int | float):
-        x.masked_fill_(key[(..., *[None] * (x.ndim - key.ndim))], value)
-    else:
-        x[key] = value
-
-
-_REPLACED = {
-    torch.Tensor.__setitem__: _set_item,
-    torch.autograd.grad: _gradients,
-    torch.Tensor.data.__get__: torch.Tensor.detach,
-    **dict.fromkeys([torch.cov, torch.Tensor.cov], _cov),
-    **dict.fromkeys([torch.corrcoef, torch.Tensor.corrcoef], _corrcoef),
-}
-
-
 class _Watching(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # The bodies of `torch.cond` are compiled, and this method with them.
@@ -166,7 +117,7 @@ class _Watching(torch.overrides.TorchFunctionMode):
         if func == torch.Tensor.data.__set__ and args[0].shape == args[1].shape:
             args[0].detach().copy_(args[1])
             return None
-        results = _REPLACED.get(func, func)(*args, **(kwargs or {}))
+        results = REPLACEMENTS.get(func, func)(*args, **(kwargs or {}))
         if not torch.is_inference_mode_enabled():
             return results
         is_in_place = bool(args) and results is args[0]

@@ -7,7 +7,7 @@ import numpy as np
 from ..builder import ops
 from ..builder.dtypes import INT64
 from ..builder.errors import Error
-from ..builder.ir.sizes import minimum
+from ..builder.ir.sizes import minimum, product
 from ..builder.ir.tensor import Tensor
 from ._placeholders import translates
 from ._steering import passing
@@ -34,6 +34,12 @@ def _symmetric(a: Tensor) -> Tensor:
 @translates("linalg_inv_ex")
 def _inv_ex(a: Tensor, check_errors: bool) -> tuple[Tensor, Tensor]:
     return (inverse := ops.inv(a)), _failed(inverse)
+
+
+@translates("linalg_tensorinv")
+def _tensorinv(a: Tensor, count: int) -> Tensor:
+    rows, columns = a.shape[:count], a.shape[count:]
+    return ops.reshape(ops.inv(ops.reshape(a, [product(rows), product(columns)])), columns + rows)
 
 
 @translates("linalg_solve")
@@ -122,19 +128,16 @@ def _pinv(a: Tensor, atol: Any, rtol: Any, hermitian: bool) -> Tensor:
     return ops.pinv(a, ops.stop_gradient(cutoff))
 
 
-@translates("linalg_lstsq")
-def _lstsq(a: Tensor, b: Tensor, rcond: float | None, driver: str | None) -> Any:
-    is_vector = b.ndim == 1 or b.shape == a.shape[:-1]
-    x, residuals, rank, values = ops.lstsq(a, b[..., None] if is_vector else b, rcond)
-    driver, empty = driver or "gelsy", ops.zeros([0], a.dtype)
-    # Each of LAPACK's drivers leaves some results out.
-    is_wide = minimum(*a.shape[-2:]) == a.shape[-2]
-    return (
-        x[..., 0] if is_vector else x,
-        empty if driver == "gelsy" or is_wide else residuals,
-        empty if driver == "gels" else rank,
-        values if driver in ("gelsd", "gelss") else empty,
-    )
+@translates("linalg_matrix_sqrth")
+def _matrix_root(a: Tensor) -> Tensor:
+    values, vectors = _eigh(a, "L")
+    return vectors * ops.sqrt(ops.maximum(values, 0))[..., None, :] @ vectors.mT
+
+
+@translates("linalg_polar")
+def _polar(a: Tensor) -> tuple[Tensor, Tensor]:
+    u, values, vh = ops.svd(a, full_matrices=False)
+    return u @ vh, vh.mT * values[..., None, :] @ vh
 
 
 def _reflected(a: Tensor, tau: Tensor, x: Tensor, transpose: bool) -> Tensor:

@@ -138,7 +138,10 @@ def _derivatives(ys, xs):
 
 
 def _arrays(tensors):
-    return [each.detach().numpy().copy() for each in tensors]
+    import torch
+
+    # A derivative that PyTorch knows to be zero has no memory, and does not convert.
+    return [torch.empty(t.shape, dtype=t.dtype).copy_(t.detach()).numpy() for t in tensors]
 
 
 def _own(feeds):
