@@ -82,6 +82,22 @@ def _embedding(table: Tensor, ids: Tensor, padding: int, by_frequency: bool, spa
     return ops.where(ops.equal(ids, padding)[..., None], ops.stop_gradient(rows), rows)
 
 
+@translates("_native_batch_norm_legit_functional")
+def _batch_norm(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    """The exporter writes it with the running statistics, even in training mode."""
+    scale, bias, mean, variance, is_training, momentum, epsilon = arguments
+    scale = ops.ones(mean.shape, x.dtype) if scale is None else scale
+    bias = ops.zeros(mean.shape, x.dtype) if bias is None else bias
+    operands, axes = (x, scale, bias, mean, variance), [0, *range(2, x.ndim)]
+    if is_training:
+        settings = {"epsilon": epsilon, "momentum": 1 - momentum, "training_mode": 1}
+        y, mean, variance = op("BatchNormalization", *operands, **settings)
+    else:
+        y = op("BatchNormalization", *operands, epsilon=epsilon)
+    others = ops.mean(x, axes), ops.rsqrt(ops.var(x, axes) + epsilon), mean, variance
+    return y, *map(ops.stop_gradient, others)
+
+
 def _along_last(function: Callable[..., Any]) -> Callable[..., Any]:
     """From a function that works on the last axis, one that takes `dim`, also of a scalar."""
 

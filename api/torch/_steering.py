@@ -19,7 +19,7 @@ from ._placeholders import translates
 
 _LIBRARY = torch.library.Library("onnxgrad", "DEF")
 for _schema in (
-    "detach(Tensor x) -> Tensor",
+    "detach_real(Tensor x) -> Tensor",
     "passing(Tensor value, Tensor carrier) -> Tensor",
     "gradient(Tensor x, Tensor[] ys, Tensor[] cts) -> Tensor",
     "cotangent(Tensor y) -> Tensor",
@@ -31,8 +31,18 @@ for _schema in (
 own = torch.ops.onnxgrad
 
 
-@translates("onnxgrad::detach", "detach_copy")
-def detach(x: Tensor) -> Tensor:
+def _by_parts(x: torch.Tensor) -> torch.Tensor:
+    """The exporter takes no translation for complex numbers."""
+    if x.is_complex():
+        return torch.view_as_complex(own.detach_real(torch.view_as_real(x)))
+    return own.detach_real(x)
+
+
+_LIBRARY.impl(_LIBRARY.define("detach(Tensor x) -> Tensor"), _by_parts, "CompositeImplicitAutograd")
+
+
+@translates("onnxgrad::detach_real", "detach_copy")
+def _detach(x: Tensor) -> Tensor:
     return ops.stop_gradient(x) if is_float(x.dtype) and x.value is None else x
 
 

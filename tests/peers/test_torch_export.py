@@ -168,6 +168,9 @@ STEERED = {
     "seen writes": seen_writes,
     "functions": lambda x: (reverse(x.sin(), 0.5) * Binary.apply(x * 2)).exp(),
     "forces": forces,
+    "complex": lambda x: torch.view_as_real(
+        torch.complex(x, x.sin()) * torch.complex(x.cos(), x).detach()
+    ),
     "ties": lambda x: x.max(0)[0].exp() + torch.stack([x, x * 2 - x.detach()]).min(0)[0].exp(),
 }
 
@@ -249,6 +252,16 @@ def test_parameters_buffers_and_ties_train_as_in_pytorch(path, tmp_path):
             optimizer.step()
             assert loss.item() == pytest.approx(expected, 1e-4)
     close(module(ids[:1, :2]), native(ids[:1, :2]))
+
+
+@pytest.mark.filterwarnings("ignore:Exporting a model while it is in training mode")
+def test_a_module_in_training_mode_uses_the_statistics_of_its_batch(path):
+    layer = nn.utils.parametrizations.spectral_norm(nn.Conv1d(2, 3, 1))
+    native, x = nn.Sequential(layer, nn.BatchNorm1d(3), nn.Tanh()), torch.randn(4, 2, 5)
+    export(native, (x,), path)
+    module = Module(path, "*")
+    close(derivatives(module, x, 2), derivatives(native, x, 2), rtol=1e-3, atol=1e-4)
+    close(module.get_buffer("1.running_mean"), native[1].running_mean)
 
 
 def test_the_options_of_pytorch(path):
