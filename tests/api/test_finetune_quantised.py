@@ -84,3 +84,14 @@ def test_probabilities_are_matched_by_their_divergence_and_a_wrong_teacher_is_re
     save_model("wide.onnx", "(float[n, 4] x) => (float[n, 4] y)", "y = Relu(x)")
     with pytest.raises(og.Error, match="outputs of the same shape"):
         tune({"x": x}, "other.onnx", teacher="wide.onnx")
+
+
+def test_a_fixed_batch_with_the_runtimes_own_quantisers_needs_no_loop():
+    body = """q = com.microsoft.QuantizeLinear(x, scale, zero)
+        y = com.microsoft.DequantizeLinear(q, scale, zero)"""
+    signature, zero = "(float[1, 3] x) => (float[1, 3] y)", np.zeros(3, np.int8)
+    model = og.load(save_model("m.onnx", signature, body, scale=SCALES, zero=zero))
+    mapped = og.to_onnx(og.vmap(model)(og.Graph().input("rows", "float32", ["n", 1, 3])))
+    assert "Loop" not in {node.op_type for node in mapped.graph.node}
+    found = og.Session(mapped).run({"rows": (rows := X[:5, None, :3])})["y"]
+    np.testing.assert_allclose(found, np.round(rows / SCALES) * SCALES, 1e-6)

@@ -40,7 +40,9 @@ _BY_SAMPLE = frozenset(
 def _onnx(node: Node, inputs: Any, count: Dim) -> Any:
     form: P.Form = node.attrs["form"]
     name, attrs = form.op_type, form.attribute_values()
-    if form.domain not in ("", "ai.onnx.ml") or form.user_rule or attrs.get("block_size"):
+    # ONNX Runtime's quantiser writes its own pair for 4 and 16 bits, with the standard's meaning.
+    is_pair = form.domain == "com.microsoft" and name in ("QuantizeLinear", "DequantizeLinear")
+    if not (is_pair or form.domain in ("", "ai.onnx.ml")) or form.user_rule or attrs.get("block_size"):
         return None
     if name in _ELEMENTWISE:
         return broadcasting(node, inputs, count)
@@ -53,7 +55,8 @@ def _onnx(node: Node, inputs: Any, count: Dim) -> Any:
     if default_axis is not None:
         axis = attrs.get("axis", default_axis)
         attributes = ops.attribute_protos(attrs | {"axis": axis + (axis >= 0)})
-        return P.Onnx.bind(operands, {"form": replace(form, attributes=ops.serialized(attributes))})
+        ys = P.Onnx.bind(operands, {"form": replace(form, attributes=ops.serialized(attributes))})
+        return ops.assume_shape(ys[0], operands[0].dims) if is_pair else ys
     if name in _BY_SAMPLE and node.inputs[0].ndim > 1:
         return _by_sample(node, operands[0], count)
     return None
