@@ -129,7 +129,10 @@ def train(
         int | None, Option(help="The axis of the classes. Default: as the last layer has it.")
     ] = None,
     straight_through: Annotated[bool, Option(hidden=True)] = True,
-    target: options.Target = options.TargetName.portable,
+    target: Annotated[
+        options.TargetName | None,
+        Option(help="Where the step is meant to run. Default: the provider."),
+    ] = None,
     provider: options.Provider = options.ProviderName.auto,
     threads: Annotated[int | None, Option(metavar="N", help="Default: one for each core.")] = None,
 ) -> None:
@@ -175,7 +178,7 @@ def train(
         total_steps=total_steps,
         recompute=recompute,
         straight_through=straight_through,
-        target=target.value,
+        target=None if target is None else target.value,
         provider=provider.value,
         threads=threads,
     )

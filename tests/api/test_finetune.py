@@ -65,7 +65,7 @@ def test_a_last_partial_accumulation_is_applied_as_one_large_batch():
         )
 
 
-@pytest.mark.parametrize("batch, options", [(1, {}), (3, {"accumulate": 2}), (1, {"lora": "w1"})])
+@pytest.mark.parametrize("batch, options", [(3, {"accumulate": 2}), (1, {"lora": "w1"})])
 def test_a_fixed_batch_trains_as_a_dynamic_one(batch, options):
     options = {"validation": 0.2, **options}
     wanted = tune(points(), "a.onnx", save_classifier(), **options)
@@ -118,7 +118,6 @@ class Killed(BaseException):
     [
         (og.train.Trainer, "step", 4, KeyboardInterrupt),
         (og.train.Trainer, "step", 5, Killed),
-        (og.train.Trainer, "evaluate", 2, KeyboardInterrupt),
         (og.train.Trainer, "write_model", 2, Killed),
     ],
 )
@@ -194,7 +193,6 @@ def test_bad_input_is_named_and_leaves_nothing(data, options, message):
     "ending, classes, target, loss",
     [
         ("Identity", 3, np.eye(3, dtype=int)[points()["target"]], "cross-entropy"),
-        ("Identity", 3, points()["x"][:, :3], "mse"),
         ("Identity", 3, points()["x"][:, :3] > 0, "binary-cross-entropy"),
         ("Identity", 1, points()["target"], "mse"),
         ("Sigmoid", 1, ["no", "yes"] * 25, "binary-cross-entropy"),

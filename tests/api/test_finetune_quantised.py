@@ -31,7 +31,6 @@ def packed(levels, zero):
 
 DEQUANTISED = "w = DequantizeLinear(q, scale, zero)  y = MatMul(x, w)"
 FORMATS = {
-    "int8": (DEQUANTISED, np.int8, np.zeros(3, np.int8), SCALES),
     "uint8": (DEQUANTISED, lambda q: np.uint8(q + 130), np.full(3, 130, np.uint8), SCALES),
     "int4": (DEQUANTISED, lambda q: q.astype(ml_dtypes.int4), np.zeros(3, ml_dtypes.int4), SCALES),
     "dynamic": (

@@ -72,6 +72,15 @@ def test_decimal_commas_and_a_broken_line_of_json_are_named():
         tune("data.jsonl")
 
 
+def test_a_key_that_only_a_late_row_has_is_left_alone():
+    save_classifier()
+    pairs = zip(*(array.tolist() for array in points().values()), strict=True)
+    rows = [{"x": x, "target": target, "note": "long " * 8000} for x, target in pairs]
+    rows[-1]["late"] = True
+    Path("data.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert_trains_like("data.jsonl", points())
+
+
 @pytest.mark.parametrize("kind", ["parquet", "jsonl", "datasets", "formatted", "torch"])
 def test_other_tables_and_datasets(kind):
     import datasets

@@ -18,6 +18,7 @@ from ...builder.ir.node import Origin, originating
 from ...builder.ir.tensor import Tensor
 from ...export.target import TargetName
 from ...gradgen.analysis.caches import results_of
+from ...runtime.providers import choose_provider
 from .._choices import chosen_adapters, chosen_optimizer
 from .._files import PathLike, progress_in
 from .._lora.adapters import LoRA
@@ -142,7 +143,7 @@ def finetune(
     total_steps: int | None = None,
     recompute: bool = False,
     straight_through: bool = True,
-    target: TargetName = "portable",
+    target: TargetName | None = None,
     provider: str = "auto",
     threads: int | None = None,
     verbose: bool = True,
@@ -184,6 +185,7 @@ def finetune(
         learning_rate: Also called `lr`. The default is 1e-3, or 1e-4 if Adam or AdamW trains more
             than a million of the model's own numbers. Quantised weights with a teacher take a
             tenth of that.
+        target: Where the step file is meant to run. The default is the provider that trains.
         verbose: Whether to print the choices and each epoch, and show progress on a terminal.
 
     Returns:
@@ -240,7 +242,7 @@ def finetune(
         if isinstance(lora, LoRA)
         else chosen_adapters(lora, seed, rank=rank, alpha=alpha, dropout=lora_dropout)
     )
-    chosen, choose = [*_listed(trainable), *adapters], _chooser(of)
+    chosen, choose = [*_listed(trainable), *adapters] or ["*"], _chooser(of)
 
     def say(text: str) -> None:
         if verbose:
@@ -268,7 +270,7 @@ def finetune(
                 if head.output
                 else _prediction(graph, choose, teacher is not None)
             )
-            chosen += head.weights if chosen else []
+            chosen += head.weights
             say(head.note + ".")
         with naming_unread_operators(graph), originating(Origin("Loss", "loss")):
             own = Model(graph, y)
@@ -294,7 +296,7 @@ def finetune(
             graph,
             folder.step,
             plan.objective,  # type: ignore[arg-type]
-            chosen or "*",
+            chosen,
             rule,
             frozen=frozen,
             clip_norm=clip_norm,
@@ -302,7 +304,7 @@ def finetune(
             warmup_steps=warmup_steps,
             total_steps=total_steps,
             recompute=recompute,
-            target=target,
+            target=target or choose_provider(provider, 0),
         )
         training, held_out = plan.started()
         rate = rule.learning_rate if has_rate else _default_rate(rule, step, graph, bool(teacher))

@@ -8,7 +8,7 @@ import zipfile
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -28,7 +28,8 @@ _KINDS = (
     "a folder of pictures."
 )
 _TABLES = (".csv", ".tsv", ".parquet", ".jsonl", ".json")
-_SCANNED_AT_ONCE = 256
+# Rows, and bytes of JSON.
+_SCANNED_AT_ONCE, _PARSED_AT_ONCE, _PARSED_AT_MOST = 256, 2**20, 2**28
 
 
 class CellError(Exception):
@@ -241,8 +242,12 @@ def _read_table(path: Path, cache: Path) -> Any:
     try:
         if suffix in (".csv", ".tsv"):
             return _read_csv(datasets, path, pattern, str(cache))
-        read = kind.from_parquet if suffix == ".parquet" else kind.from_json
-        return read(pattern, cache_dir=str(cache))
+        if suffix == ".parquet":
+            return kind.from_parquet(pattern, cache_dir=str(cache))
+        with suppress(datasets.exceptions.DatasetGenerationError):
+            return kind.from_json(pattern, cache_dir=str(cache), chunksize=_PARSED_AT_ONCE)
+        # The first chunk fixes the columns and their types, and a later row has others.
+        return kind.from_json(pattern, cache_dir=str(cache), chunksize=_PARSED_AT_MOST)
     except Exception as error:  # Each of its parsers has its own classes.
         cause = " ".join(str(error.__cause__ or error).split()).rstrip(".") or "it has no rows"
         cause = (suffix == ".jsonl" and _bad_line(path)) or cause

@@ -42,7 +42,11 @@ def _onnx(node: Node, inputs: Any, count: Dim) -> Any:
     name, attrs = form.op_type, form.attribute_values()
     # ONNX Runtime's quantiser writes its own pair for 4 and 16 bits, with the standard's meaning.
     is_pair = form.domain == "com.microsoft" and name in ("QuantizeLinear", "DequantizeLinear")
-    if not (is_pair or form.domain in ("", "ai.onnx.ml")) or form.user_rule or attrs.get("block_size"):
+    if (
+        not (is_pair or form.domain in ("", "ai.onnx.ml"))
+        or form.user_rule
+        or attrs.get("block_size")
+    ):
         return None
     if name in _ELEMENTWISE:
         return broadcasting(node, inputs, count)
