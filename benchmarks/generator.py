@@ -13,6 +13,7 @@ from mlp import MlpGradient
 from networks import EMBEDDINGS, minilm_path
 from onnx import helper
 from potential import MODEL
+from workload import TARGET
 
 import onnxgrad as og
 
@@ -82,14 +83,14 @@ def minilm():
 
 def node_counts():
     def count(**outputs):
-        return len(og.to_onnx(outputs).graph.node)
+        return len(og.to_onnx(outputs, target=TARGET).graph.node)
 
     g = og.load(MODEL)
     energy, pos = g["energy"], g["pos"]
     forces = count(energy=energy, forces=og.grad(energy, pos))
     product = count(energy=energy, product=og.hvp(energy, pos, g.input_like("vector", pos)))
     print(f"\nNodes of the potential with its forces: {forces}; with its HVP: {product}")
-    saved = og.load(og.to_onnx({"energy": energy, "forces": og.grad(energy, pos)}))
+    saved = og.load(og.to_onnx({"energy": energy, "forces": og.grad(energy, pos)}, target=TARGET))
     second = count(**saved.outputs, second=og.grad(saved["forces"], saved["pos"]))
     print(f"With a second gradient, taken from the file of the forces: {second}")
     g = og.load(MlpGradient(3, 64, 1).model())
