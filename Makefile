@@ -114,6 +114,8 @@ test-webgpu-models: $(VENV)/.has-dev $(VENV)/.has-webgpu $(VENV)/.has-peers $(DR
 
 bench: $(VENV)/.has-peers
 	$(BIN)/python benchmarks/run.py
+	$(BIN)/python benchmarks/cpu_time.py 'gradient$$|forces|SGD|each sample|Gaussian'
+	$(BIN)/python benchmarks/small_steps.py
 	$(BIN)/python benchmarks/fine_tuning.py
 	$(BIN)/python benchmarks/generator.py
 	$(BIN)/python benchmarks/sparse.py

@@ -20,6 +20,8 @@ LOW = {
     "export.passes.memory.unpacking._LEAST_BYTES": 0,
     "export.passes.tables._LEAST_ELEMENTS": 2,
     "export.passes.unrolling._MOST_STEPS": 1,
+    "export.passes.tune.winograd._LEAST_CHANNELS": 1,
+    "export.passes.tune.winograd._LEAST_PIXELS": 1,
     "gradgen.rules.batching.convolution._MOST_COPIES": 1,
     "gradgen.rules.updates._LEAST_SAVING": 1,
 }
