@@ -11,7 +11,7 @@ from ..builder.graph import Graph
 from ..builder.ir.node import Origin
 from ..builder.ir.sizes import Dim
 from ..builder.ir.tensor import Tensor
-from ..builder.ir.values import leaves_under
+from ..builder.ir.values import leaves_under, sizes_tensor
 from .emit.emitter import Emitter
 from .emit.steps import Block, Value
 
@@ -50,10 +50,14 @@ def guard_sizes(e: Emitter, inputs: Iterable[Value]) -> None:
     for side in zip(*pairs, strict=True):
         parts = [e.op("Shape", value, start=axis, end=axis + 1) for value, axis in side]
         sides.append(e.op("Concat", *parts, axis=0) if len(parts) > 1 else parts[0])
-    length = e.op("Cast", e.op("Equal", *sides), to=to_onnx_type(INT64))
-    length = e.op("ReduceMin", length) if len(pairs) > 1 else length
-    # One element cannot take the length 0.
-    _depend_on(e.op("Reshape", e.ints([0]), length, allowzero=1), e)
+    same = e.op("Cast", e.op("Equal", *sides), to=to_onnx_type(INT64))
+    same = e.op("ReduceMin", same) if len(pairs) > 1 else same
+    # One element cannot take the length 2. An engine that skips this step gets 1 for `zero`, and
+    # fails where that is added to a shape.
+    zero = e.op("Reshape", e.op("Sub", e.ints([1]), same), e.op("Sub", e.ints([2]), same))
+    # IREE needs its type.
+    zero.tensor = sizes_tensor([0])
+    _depend_on(zero, e)
 
 
 def _depend_on(zero: Value, e: Emitter) -> None:

@@ -48,12 +48,15 @@ def _checked(labels: Tensor, classes: Dim, dtype: DType) -> tuple[Tensor, Tensor
     On an engine that checks no index, the factor is NaN.
     """
     is_bad = (labels < 0) | (labels >= classes)
-    has_bad = ops.sum(ops.astype(is_bad, FLOAT32)) > 0
+    has_bad = ops.minimum(ops.sum(ops.astype(is_bad, FLOAT32)), 1)
     place = ops.reshape(ops.astype(has_bad, INT64), [1, 1])
     limit = f": use 0 to {classes - 1}" if isinstance(classes, int) else ""
     with originating(Origin("GatherND", BAD_LABEL + limit)):
-        one = P.GatherND(ops.constant([1], INT32), place)
-    factor = ops.where(has_bad, math.nan, ops.reshape(ops.astype(one, dtype), []))
+        # With a row of one element, IREE's compiler never ends.
+        row = P.GatherND(ops.constant([[1, 0]], INT32), place)
+    # 1 / 1, or 0 / 0.
+    is_good = 1 - ops.astype(has_bad, dtype)
+    factor = ops.sum(ops.astype(row, dtype)) * is_good / is_good
     return ops.where(is_bad, 0, labels), P.Finite(factor)
 
 

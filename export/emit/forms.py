@@ -20,9 +20,8 @@ from ...builder.ir.tensor import Tensor
 from ...builder.ir.values import elements
 from ..opsets import versioned
 from ..passes.kernel import Kernel, kernel_inputs
-from ..passes.lower.slots import Positions
 from ..passes.lower.sums import may_sum_nothing
-from ..passes.marks import Marked
+from ..passes.marks import Marked, Positions
 from ..passes.tune.settings import Usual
 from .emitter import EmitRule, Emitter
 from .liveness import live_in_loop, live_tensors
@@ -198,7 +197,8 @@ def _expand(e: Emitter, node: Node) -> Value:
         # Naming only the axes that grow often leaves a constant shape.
         own = (None,) * (y.ndim - x.ndim) + x.shape
         grown = [1 if size == before else size for size, before in zip(y.shape, own, strict=True)]
-        if sizes.is_static(grown):
+        # IREE refuses to broadcast a dynamic size of 0 against 1.
+        if sizes.is_static(grown) and (e.target.has_free_sizes or sizes.is_static(x.shape)):
             return e.op("Expand", x, e.sizes.vector(grown))
     return e.op("Expand", x, shape)
 

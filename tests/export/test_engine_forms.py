@@ -100,3 +100,15 @@ def test_a_static_step_has_one_branch_and_no_size_that_depends_on_data(tmp_path)
     assert used.isdisjoint(output.name for output in graph.output)
     dims = (dim for info in graph.value_info for dim in info.type.tensor_type.shape.dim)
     assert all(dim.HasField("dim_value") for dim in dims)
+
+
+@pytest.mark.parametrize(("strides", "dilations"), [((1, 1), (1, 1)), ((2, 3), (2, 2))])
+def test_depthwise_filters_of_a_dynamic_batch_need_no_conv(strides, dilations, provider):
+    g = og.Graph()
+    x, w = g.input("x", "float32", ["n", 4, "h", 11]), g.weight("w", normal(4, 1, 3, 2))
+    y = og.op("Conv", x, w, pads=(1, 2, 0, 1), strides=strides, dilations=dilations, group=4)
+    dw = og.grad(y * y, w)
+    model, feeds = export([dw]), {"x": normal(2, 4, 9, 11)}
+    assert op_types(model).count("Conv") == 1
+    (expected,) = run_model(export([dw], target="cpu"), feeds)
+    assert_close_overall(run_model(model, feeds, provider)[0], expected, 1e-5)

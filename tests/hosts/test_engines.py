@@ -5,12 +5,18 @@ The run ends with the table of docs/engines.md. Choose with `-k`, as in `-k "tra
 
 import functools
 import importlib.metadata
+import re
+import sys
 from collections import Counter
 
+import numpy as np
+import onnx
 import pytest
 
+import onnxgrad as og
 from support.engines.cases import CASES, write_files
 from support.engines.running import ENGINES, REFUSED, RIGHT, WRONG, verdict
+from support.hosts import ROOT, call
 
 pytestmark = pytest.mark.hosts
 
@@ -57,3 +63,49 @@ def test_the_default_file(engine, sizes, case, files, counts):
     found, log = verdict(engine, *derivative)
     counts[engine, sizes, found] += 1
     assert found == (REFUSED if f"{case}-{sizes}" in REFUSALS.get(engine, ()) else RIGHT), log
+
+
+# IREE checks no sizes at run time, not even those of the forward model.
+@pytest.mark.parametrize("engine", ["OpenVINO", "tract", "OpenCV", "MNN"])
+def test_sizes_of_one_name_that_differ_are_refused(engine, tmp_path):
+    """Broadcasting would give a result, and a wrong gradient."""
+    g, path = og.Graph(), tmp_path / "gradient.onnx"
+    a, b = g.input("a", "float32", ["n", 3]), g.input("b", "float32", ["n", 3])
+    og.save({"da": og.grad(og.sin(a * b), a)}, path)
+    rows = np.arange(12, dtype=np.float32).reshape(4, 3) / 9
+    expected = [np.cos(rows * rows) * rows]
+    assert verdict(engine, path, {"a": rows, "b": rows}, expected)[0] == RIGHT
+    assert verdict(engine, path, {"a": rows[:1], "b": rows}, expected)[0] == REFUSED
+
+
+@pytest.mark.parametrize("label", [-1, 3])
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_bad_label_fails_or_gives_nan(engine, label, tmp_path):
+    g, path = og.Graph(), tmp_path / "loss.onnx"
+    x, labels = g.input("x", "float32", [2, 3]), g.input("labels", "int64", [2])
+    og.save({"loss": og.train.cross_entropy(x, labels)}, path)
+    feeds = {"x": np.zeros((2, 3), np.float32), "labels": np.array([0, 2])}
+    assert verdict(engine, path, feeds, [np.array(np.log(3), np.float32)])[0] == RIGHT
+    feeds["labels"][1] = label
+    assert verdict(engine, path, feeds, [np.array(np.nan, np.float32)])[0] != WRONG
+
+
+@pytest.mark.parametrize("sizes", SIZES)
+def test_minilm_on_openvino(sizes, tmp_path):
+    from huggingface_hub import hf_hub_download
+
+    def minilm(m):
+        model = onnx.load(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+        ids = m.rng.integers(1000, 30000, size=(2, 9))
+        feeds = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
+        y = m.load(model, feeds)
+        return model, [og.grad(y * y, m.graph["embeddings.word_embeddings.weight"])]
+
+    found, log = verdict("OpenVINO", *write_files(minilm, sizes == "static", tmp_path)[1])
+    assert found == RIGHT, log
+
+
+def test_the_example_trains_in_c(tmp_path):
+    printed = call(sys.executable, ROOT / "examples/train_in_c.py", cwd=tmp_path)
+    accuracies = [float(each) for each in re.findall(r"accuracy ([\d.]+)%", printed)]
+    assert len(accuracies) == 4 and accuracies[0] < accuracies[-1] and accuracies[-1] > 98

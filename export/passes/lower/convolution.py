@@ -250,6 +250,8 @@ def _conv_kernel(w: Tensor, x: Tensor, y: Tensor, shape: Tensor, window: Window)
         return _pointwise_kernel(w.shape, x, y, window)
     # Beyond three dimensions Conv holds all its patches, and a GPU is slow at filters this large.
     suits_conv = x.ndim <= 5 and (is_for_cpu() or not patches.is_one_part(w.shape, window))
-    suits_conv &= current().target.has_dynamic_filters or sizes.is_static(y.shape)
+    if not current().target.has_dynamic_filters and not sizes.is_static(y.shape):
+        by_rows = patches.suits_rows(w.shape, x.shape, window)
+        return (patches.depthwise_kernel if by_rows else patches.conv_kernel)(w.shape, x, y, window)
     form = _kernel_by_conv if suits_conv and not _lacks_kernel(x) else patches.conv_kernel
     return form(w.shape, x, y, window)

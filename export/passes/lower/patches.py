@@ -10,10 +10,13 @@ from ....builder.ir import sizes
 from ....builder.ir.sizes import Dim, Shape, product
 from ....builder.ir.tensor import Tensor
 from ....builder.primitives import Window
+from ..rewriter import current
 
 # In times the image and the result together: what all patches may hold, and else those of a part.
 _MOST_COPIES, _COPIES_IN_PART = 8, 2
 _MOST_UNROLLED = 16
+# In times the width of the filter. On wider images too much of the product of two rows is wasted.
+_WIDEST_ROW = 24
 
 
 def padded_shape(image: Shape, window: Window) -> Shape:
@@ -30,7 +33,9 @@ def _taps_in_part(w_shape: Shape, window: Window) -> int:
     widening = outputs // max(inputs, 1) if type(outputs) is type(inputs) is int else 1
     in_a_copy = math.prod(window.strides) + widening
     is_small = sizes.at_least(_MOST_COPIES * in_a_copy, product(w_shape[2:]))
-    return in_a_copy * (_MOST_COPIES if is_small else _COPIES_IN_PART)
+    # Where patches stand in for a Conv, they should take about as little memory as that.
+    may_hold_all = is_small and current().target.has_dynamic_filters
+    return in_a_copy * (_MOST_COPIES if may_hold_all else _COPIES_IN_PART)
 
 
 def is_one_part(w_shape: Shape, window: Window) -> bool:
@@ -124,3 +129,26 @@ def conv_kernel(w_shape: Shape, x: Tensor, y: Tensor, window: Window) -> Tensor:
         return ops.embed_axes(found, {1: (first, taps.size, 1)})
 
     return ops.reshape(_sum_over_taps(part, w_shape, window, x).mT, w_shape)
+
+
+def suits_rows(w_shape: Shape, x_shape: Shape, window: Window) -> bool:
+    is_depthwise = len(w_shape) == 4 and w_shape[:2] == (window.groups, 1)
+    if not is_depthwise or not sizes.is_static([*w_shape, x_shape[3]]):
+        return False
+    return sizes.at_least(_WIDEST_ROW * w_shape[3], x_shape[3])
+
+
+def depthwise_kernel(w_shape: Shape, x: Tensor, y: Tensor, window: Window) -> Tensor:
+    """For each row of taps, every column of y times every column of x. A tap sums one diagonal."""
+    batch, channels, height, width = y.shape
+    image, terms = ops.swapaxes(padded(x, window, 2), 0, 1), batch * height
+    columns = ops.reshape(ops.swapaxes(y, 0, 1), [channels, terms, width]).mT
+    starts = ops.iota(w_shape[3], 0, 2) * window.dilations[1]
+    diagonals = starts + ops.iota(width) * (image.shape[3] + window.strides[1])
+    found = []
+    for tap in range(int(w_shape[2])):
+        rows = ops.narrow_axes(image, {2: (tap * window.dilations[0], height, window.strides[0])})
+        products = P.MatMul(columns, ops.reshape(rows, [channels, terms, image.shape[3]]))
+        flat = ops.reshape(products, [channels, width * image.shape[3]])
+        found.append(ops.sum(ops.take(flat, diagonals, 1), 2))
+    return ops.reshape(ops.stack(found, 1), w_shape)

@@ -11,9 +11,10 @@ from ....builder.ir.node import Tensors
 from ....builder.ir.sizes import Shape, product
 from ....builder.ir.tensor import Tensor
 from ..kernel import kernel, kernels
+from ..marks import Positions
 from ..rewriter import Rules, current
 from ..tables import is_for_cpu
-from .slots import Positions, is_wide
+from .slots import is_wide
 
 RULES = Rules()
 lowering = RULES.register

@@ -10,11 +10,12 @@ from ....builder import match, ops
 from ....builder import primitives as P
 from ....builder.dtypes import FLOAT32, INT32, INT64
 from ....builder.ir import sizes
-from ....builder.ir.node import Primitive, Tensors
+from ....builder.ir.node import Tensors
 from ....builder.ir.sizes import Dim, product
 from ....builder.ir.tensor import Tensor
 from ....builder.ir.values import elements, sizes_tensor
 from ..kernel import kernel, kernels
+from ..marks import Positions
 from ..rewriter import current
 from .layout import lengthened
 from .sums import sum_axis
@@ -28,10 +29,6 @@ LONG_TABLE = 8192
 def is_wide(width: Dim) -> bool:
     """A dynamic width counts as wide."""
     return not sizes.at_least(_LEAST_WIDTH - 1, width)
-
-
-# The identity on indices that are known to be neither negative nor out of range.
-Positions = Primitive("Positions", lambda index: (index.dtype, index.dims), kind="alias")
 
 
 def _is_positions(index: Tensor) -> bool:

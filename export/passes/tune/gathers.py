@@ -6,6 +6,7 @@ from ....builder.ir.sizes import Shape, product
 from ....builder.ir.tensor import Tensor
 from ....builder.ops.gather import by_whole_slices
 from ..kernel import kernels
+from ..marks import Positions
 from ..rewriter import current
 from ..tables import tuning
 
@@ -19,7 +20,7 @@ def _flat_index(index: Tensor, shape: Shape) -> Tensor:
     parts = [(rows.dtype, [rows.shape[0], 1])] * depth
     columns = kernels("Split", [rows], parts, axis=1, num_outputs=depth)
     flat = ops.flat_positions([ops.flatten(column) for column in columns], shape)
-    return ops.reshape(flat, index.shape[:-1])
+    return Positions(ops.reshape(flat, index.shape[:-1]))
 
 
 @tuning(P.GatherNDAdd)

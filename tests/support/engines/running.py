@@ -31,7 +31,8 @@ def _output_names(path):
 def _openvino(path, feeds, expected):
     import openvino
 
-    options = {"INFERENCE_NUM_THREADS": 1, "INFERENCE_PRECISION_HINT": "f32"}
+    # On one thread it swallows the errors of a run, and returns outputs that it never wrote.
+    options = {"INFERENCE_NUM_THREADS": 2, "INFERENCE_PRECISION_HINT": "f32"}
     return openvino.Core().compile_model(path, "CPU", options)(feeds).to_tuple()
 
 
