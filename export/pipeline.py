@@ -1,4 +1,9 @@
-"""The passes that turn the user's Tensors into primitives that each have an ONNX form."""
+"""The passes that turn the user's Tensors into primitives that each have an ONNX form.
+
+1. *Simplify* folds constants, drops identities, and keeps or opens each fused operator.
+2. *Tune* chooses quicker forms. It comes second since it must know what else uses a value.
+3. *Lower* replaces each primitive that the target has no kernel for, in its dtype.
+"""
 
 from collections import ChainMap
 from collections.abc import Iterable, Sequence

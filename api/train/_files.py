@@ -257,7 +257,10 @@ def progress_in(path: PathLike) -> str:
 
 def read_state(path: PathLike) -> tuple[Header, dict[str, Array]]:
     if not isinstance(path, str | os.PathLike):
-        raise ModelError(f"a state is given by its path, not as a {type(path).__name__}.")
+        raise ModelError(
+            f"a state is given by its path, not as a {type(path).__name__}. Pass the name of the "
+            "file that Trainer.save wrote."
+        )
     shown = repr(os.fspath(path))
     if not os.path.isfile(path):
         raise ModelError(f"there is no state file {shown}. Check the path.")

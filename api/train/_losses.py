@@ -62,21 +62,57 @@ def _checked(labels: Tensor, classes: Dim, dtype: DType) -> tuple[Tensor, Tensor
 
 @ops.distinct
 def mse(prediction: Operand, target: Operand) -> Tensor:
-    """The mean squared error. `target` is a scalar or has the shape of `prediction`."""
+    """Compute the mean squared error.
+
+    Args:
+        prediction: A float Tensor or array.
+        target: One number, or values with the shape of `prediction`. It is never broadcast.
+
+    Returns:
+        A scalar, in float32 or better.
+
+    Example:
+        >>> float(og.train.mse([1.0, 3.0], [0.0, 0.0]))
+        5.0
+    """
     x, wanted = _pair(prediction, target, "mse")
     return ops.mean(ops.square(x - wanted))
 
 
 @ops.distinct
 def l1(prediction: Operand, target: Operand) -> Tensor:
-    """The mean absolute error. `target` is a scalar or has the shape of `prediction`."""
+    """Compute the mean absolute error.
+
+    Args:
+        prediction: A float Tensor or array.
+        target: One number, or values with the shape of `prediction`. It is never broadcast.
+
+    Returns:
+        A scalar, in float32 or better.
+
+    Example:
+        >>> float(og.train.l1([1.0, -3.0], 0))
+        2.0
+    """
     x, wanted = _pair(prediction, target, "l1")
     return ops.mean(ops.abs(x - wanted))
 
 
 @ops.distinct
 def binary_cross_entropy(logits: Operand, target: Operand) -> Tensor:
-    """The mean cross-entropy of sigmoid(logits) against probabilities of the same shape."""
+    """Compute the mean cross-entropy of `sigmoid(logits)`, for answers of yes or no.
+
+    Args:
+        logits: The scores before the sigmoid.
+        target: The probability of yes, usually 0 or 1, with the shape of `logits`.
+
+    Returns:
+        A scalar, in float32 or better.
+
+    Example:
+        >>> round(float(og.train.binary_cross_entropy([0.0], [1.0])), 3)
+        0.693
+    """
     x, wanted = _pair(logits, target, "binary_cross_entropy")
     # Neither term is negative, so nothing cancels when the prediction is confident.
     return ops.mean(wanted * ops.softplus(-x) + (1 - wanted) * ops.softplus(x))
@@ -86,11 +122,21 @@ def binary_cross_entropy(logits: Operand, target: Operand) -> Tensor:
 def cross_entropy(
     logits: Operand, target: Operand, axis: int = -1, *, ignore_index: int = IGNORED
 ) -> Tensor:
-    """The mean cross-entropy of softmax(logits) over the classes on `axis`.
+    """Compute the mean cross-entropy of `softmax(logits)`, for one class out of several.
 
-    An integer `target` holds class indices and lacks that axis. Entries equal to `ignore_index`
-    stay out of the mean, which is 0 if none is left. A float `target` holds probabilities and has
-    the shape of `logits`.
+    Args:
+        logits: The scores before the softmax.
+        target: Class indices, with the shape of `logits` less `axis`. Or floats with the whole
+            shape of `logits`, which are probabilities.
+        axis: The axis of the classes.
+        ignore_index: Entries with this index stay out of the mean.
+
+    Returns:
+        A scalar, in float32 or better. It is 0 if no entry is left.
+
+    Example:
+        >>> round(float(og.train.cross_entropy([[0.0, 0.0], [9.0, 1.0]], [1, -100])), 3)
+        0.693
     """
     x = ops.widened(ops.as_float(logits, "cross_entropy"))
     axis = ops.as_axis(axis, x.ndim)
@@ -102,7 +148,10 @@ def cross_entropy(
         masked = (p == 0) & ops.isinf(log_p)
         return -ops.mean(ops.sum(p * ops.where(masked, 0, log_p), axis))
     if not is_integer(wanted.dtype):
-        raise DTypeError(f"cross_entropy needs class indices or probabilities, not {wanted!r}.")
+        raise DTypeError(
+            f"cross_entropy needs class indices or probabilities, not {wanted!r}. Convert them "
+            "with astype."
+        )
     others = x.shape[:axis] + x.shape[axis + 1 :]
     labels = shaped(ops.astype(wanted, INT64), others, f"cross_entropy over axis {axis}")
     counts = labels != ignore_index
@@ -114,7 +163,9 @@ def cross_entropy(
 
 @ops.distinct
 def causal_lm(logits: Operand, target: Operand) -> Tensor:
-    """The mean cross-entropy of each next token, from logits of shape [batch, tokens, classes].
+    """Compute the mean cross-entropy of each next token of a language model.
+
+    The logits have the shape `[batch, tokens, classes]`.
 
     Args:
         logits: For each token, the scores of the one after it.
@@ -130,9 +181,15 @@ def causal_lm(logits: Operand, target: Operand) -> Tensor:
     """
     x, labels = ops.as_float(logits, "causal_lm"), ops.as_tensor(target)
     if x.ndim != 3:
-        raise ShapeError(f"causal_lm needs logits of shape [batch, tokens, classes], not {x!r}.")
+        raise ShapeError(
+            f"causal_lm needs logits of shape [batch, tokens, classes], not {x!r}. Choose them "
+            "with `of`."
+        )
     if not is_integer(labels.dtype):
-        raise DTypeError(f"causal_lm needs token ids as its target, not {labels!r}.")
+        raise DTypeError(
+            f"causal_lm needs token ids as its target, not {labels!r}. Convert them with "
+            "astype('int64')."
+        )
     labels = shaped(ops.astype(labels, INT64), x.shape[:2], "causal_lm")
     # Shifting the labels spares a copy of the logits.
     padded = ops.pad(labels, [(0, 0), (0, 1)], constant_values=IGNORED)
@@ -164,9 +221,15 @@ def ctc(
     """
     x, labels = ops.widened(ops.as_float(logits, "ctc")), ops.as_tensor(target)
     if x.ndim != 3:
-        raise ShapeError(f"ctc needs logits of shape [batch, frames, classes], not {x!r}.")
+        raise ShapeError(
+            f"ctc needs logits of shape [batch, frames, classes], not {x!r}. Transpose them, or "
+            "choose others with `of`."
+        )
     if not is_integer(labels.dtype) or labels.ndim != 2:
-        raise DTypeError(f"ctc needs class indices of shape [batch, labels], not {labels!r}.")
+        raise DTypeError(
+            f"ctc needs class indices of shape [batch, labels], not {labels!r}. Pad short rows "
+            "with -100."
+        )
     (rows, frames, classes), longest = x.shape, labels.shape[1]
     labels = shaped(ops.astype(labels, INT64), (rows, longest), "ctc")
     blanks = ops.zeros([rows, 1], INT64) + (blank + classes if blank < 0 else blank)

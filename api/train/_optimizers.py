@@ -67,7 +67,21 @@ class Optimizer(ABC):
 
 @dataclass(frozen=True)
 class SGD(Optimizer):
-    """Gradient descent, with optional momentum. `weight_decay` adds to the gradient."""
+    """Update weights by gradient descent, as `torch.optim.SGD` does. Pass it to `save_step`.
+
+    Args:
+        learning_rate: The default factor of each update. You can change it while training.
+        momentum: The share of the last update's velocity that is kept, such as 0.9.
+        weight_decay: This many times each weight is added to its gradient.
+        nesterov: If true, use Nesterov's form of momentum.
+
+    Example:
+        >>> g = og.Graph()
+        >>> w = g.weight("w", np.float32([1]))
+        >>> step = og.train.save_step(g, "step.onnx", og.sum(w * w), w, og.train.SGD(0.25))
+        >>> [float(loss) for loss in og.train.Trainer(step).fit([{}] * 3)]
+        [1.0, 0.25, 0.0625]
+    """
 
     momentum: float = 0.0
     weight_decay: float = 0.0
@@ -102,7 +116,21 @@ class SGD(Optimizer):
 
 @dataclass(frozen=True)
 class Adam(Optimizer):
-    """Adam. `weight_decay` adds to the gradient."""
+    """Update weights by Adam, as `torch.optim.Adam` does. It is the default of `save_step`.
+
+    Args:
+        learning_rate: About how far a weight moves in one update. You can change it while training.
+        betas: How slowly the running means of the gradient and of its square forget.
+        eps: What is added to the root of the mean square, so that nothing is divided by 0.
+        weight_decay: This many times each weight is added to its gradient.
+
+    Example:
+        >>> g = og.Graph()
+        >>> w = g.weight("w", np.float32([1]))
+        >>> step = og.train.save_step(g, "step.onnx", og.sum(100 * w), w, og.train.Adam(0.1))
+        >>> [round(float(loss)) for loss in og.train.Trainer(step).fit([{}] * 3)]
+        [100, 90, 80]
+    """
 
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
@@ -156,7 +184,20 @@ class Adam(Optimizer):
 
 @dataclass(frozen=True)
 class AdamW(Adam):
-    """Adam whose `weight_decay` shrinks the weights directly."""
+    """Update weights by Adam with decoupled weight decay, as `torch.optim.AdamW` does.
+
+    Args:
+        learning_rate: As in `Adam`, and so are `betas` and `eps`.
+        weight_decay: Each update first multiplies the weights by `1 - learning_rate *
+            weight_decay`.
+
+    Example:
+        >>> g = og.Graph()
+        >>> w, adamw = g.weight("w", np.float32([1])), og.train.AdamW(0.1, weight_decay=1)
+        >>> step = og.train.save_step(g, "step.onnx", og.sum(100 * w), w, adamw)
+        >>> [round(float(loss)) for loss in og.train.Trainer(step).fit([{}] * 2)]
+        [100, 80]
+    """
 
     weight_decay: float = 0.01
 

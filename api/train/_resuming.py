@@ -69,7 +69,10 @@ def fitted(
     """The arrays of the state at `path` as `step` takes them."""
     counters = [arrays.get(name) for name in (STEP_COUNT, PENDING, OPTIMIZER + "count2")]
     if counters[0] is None or any(each is not None and each.ndim for each in counters):
-        raise ModelError(f"{os.fspath(path)!r} is damaged: it does not count its steps.")
+        raise ModelError(
+            f"{os.fspath(path)!r} is damaged: it does not count its steps. Use an earlier copy of "
+            "it."
+        )
     if header.format_version < step.header.format_version and header.model == step.header.model:
         arrays = _upgraded(arrays, step, path)
     if PENDING not in arrays or not arrays[PENDING].any():

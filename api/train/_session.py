@@ -35,7 +35,10 @@ def _matrix_bytes(model: ModelProto) -> int:
 def open_step(path: PathLike) -> tuple[Source, ModelProto]:
     """The file, and its model without the numbers of large weights."""
     if not isinstance(path, str | os.PathLike):
-        raise ModelError(f"a step is given by its path, not as a {type(path).__name__}.")
+        raise ModelError(
+            f"a step is given by its path, not as a {type(path).__name__}. Pass what save_step "
+            "returned, or the name of its file."
+        )
     source = as_source(path, "portable")
     return source, source.structure()
 

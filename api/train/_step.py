@@ -44,18 +44,24 @@ from ._weights.stand_ins import stand_ins_of
 
 @dataclass(frozen=True)
 class SavedStep:
-    """What `save_step` wrote. It serves as the path of the step file."""
+    """What `save_step` wrote. You can pass it wherever the path of the step file is wanted.
+
+    Attributes:
+        path: The step file.
+        state_path: The file with the first state.
+        batch: The names of the inputs that make up a batch.
+        trained: The names of the trained weights.
+        statistics: Those of the running statistics, which the step updates without training them.
+        skipped: The weights that a glob matched and that stay frozen, each with the reason.
+        size: How many numbers are trained.
+    """
 
     path: Path
     state_path: Path
-    # The inputs that make up a batch.
     batch: tuple[str, ...]
     trained: tuple[str, ...]
-    # Running statistics, which the step updates without training them.
     statistics: tuple[str, ...]
-    # The weights that a glob matched and that are no parameters, each with the reason.
     skipped: Mapping[str, str]
-    # How many numbers are trained.
     size: int
 
     def __fspath__(self) -> str:
@@ -76,7 +82,7 @@ def _check_names(taken: set[str], reserved: list[str], extra: Mapping[str, Tenso
         if name in taken:
             raise Error(
                 f"the step file needs the name {name!r}, which an input or a weight of the model "
-                "has. Rename it there."
+                "has. Rename it in the model."
             )
     for name in extra:
         if name in reserved or name.startswith(NEXT):

@@ -73,7 +73,7 @@ def progress_bar(
 
 
 class Trainer:
-    """Runs a step file, and keeps its state in the provider's memory between steps.
+    """Run a step file, and keep its state in the provider's memory between steps.
 
     Threads may share it: their steps run one at a time, and each sees a whole state.
 
@@ -180,7 +180,10 @@ class Trainer:
 
     def _feeds(self, batch: Batch, rate: float) -> Mapping[str, Any]:
         if not isinstance(batch, Mapping):
-            raise DTypeError(f"a batch maps input names to arrays, and {batch!r:.60} does not.")
+            raise DTypeError(
+                f"a batch maps input names to arrays, and {batch!r:.60} does not. Write it as in "
+                "{'x': x, 'target': y}."
+            )
         if own := [name for name in batch if name in self._state or name == RATE]:
             raise Error(f"the Trainer feeds {own[0]!r} itself. Leave it out of the batch.")
         return {**self._session.check({**batch, RATE: np.float32(rate)}), **self._state}

@@ -195,8 +195,8 @@ def gather_nd(x: Operand, index: Operand) -> Tensor:
             `x`. Negative ones count from the end.
 
     Returns:
-        A Tensor of shape `index.shape[:-1] + x.shape[k:]`. If an element is picked several times,
-        its gradients add up.
+        A Tensor with the axes of `index` but its last, followed by those of `x` after its first
+        `k`. If an element is picked several times, its gradients add up.
 
     Example:
         >>> og.gather_nd([[1, 2], [3, 4]], [[0, 1], [1, 0]]).tolist()

@@ -23,6 +23,8 @@ _FATAL_IF_EMPTY = {
 }
 # PyTorch's own second derivatives of these disagree with finite differences of its first.
 _WRONG_PRODUCTS = {f"nn.functional.linear_cross_entropy.{n}" for n in ("chunked", "chunked_none")}
+# In float32, PyTorch's gradient over one element is its rounding times 316, where 0 is exact.
+_REFERENCE_IN_FLOAT64 = {"native_layer_norm"}
 # Their samples repeat indices, and PyTorch gives a gradient to elements that are overwritten. The
 # variants that end in ".grad" have the same calls without repeats.
 _WRONG_GRADIENTS = {f"nn.functional.max_unpool{rank}d" for rank in (1, 2, 3)}
@@ -164,13 +166,16 @@ def exported(sample, export, path):
     with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
         warnings.simplefilter("ignore")
         try:
-            tensors = _copies(sample.tensors)
+            is_wide = sample.module.name in _REFERENCE_IN_FLOAT64
+            tensors = _copies([t.double() if is_wide else t for t in sample.tensors])
             xs = {name: t for name, t in zip(names, tensors, strict=True) if t.requires_grad}
             ys = sample.module(*tensors)
             cotangents, *groups = _derivatives(ys, list(xs.values()))
+            if is_wide:
+                cotangents, *groups = ([t.float() for t in g] for g in (cotangents, *groups))
             by_name = [g and dict(zip(xs, _arrays(g), strict=True)) for g in groups]
             if sample.module.name in _WRONG_PRODUCTS:
-                by_name[1] = None
+                by_name[-1] = None
             feeds = dict(zip(names, _arrays(sample.tensors), strict=True))
             export(sample.module, _copies(sample.tensors), str(path), input_names=names)
             model = onnx.load(path)

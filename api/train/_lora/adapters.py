@@ -31,7 +31,10 @@ _MOST_LISTED = 24
 
 @dataclass(frozen=True)
 class LoRA:
-    """Adds `alpha / rank * x @ A.T @ B.T` to linear layers or convolutions, and trains A and B.
+    """Train low-rank adapters in place of a layer's weights. Pass it as `trainable`.
+
+    It adds `alpha / rank * x @ A.T @ B.T` to linear layers or convolutions, and trains only A and
+    B.
 
     It goes where `trainable` does in `save_step`, alone or in its list.
 

@@ -1,8 +1,9 @@
-"""Quick forms for the usual value of a setting that the exporter has stored as a weight.
+"""Quick forms for the usual value of a constant that the exporter has stored as a weight.
 
-No rewrite may read a float weight, since users train and replace them. So the file asks instead:
-an If on the weight chooses between the quick form and the plain one. ONNX Runtime settles that when
-it loads the file, and our own loader keeps the plain one.
+A spelled-out LayerNorm, for example, stores its exponent 2. No rewrite may rest on the value of a
+float weight, since users train and replace them. So the file asks instead: an If on the weight
+chooses between the quick form and the plain one. ONNX Runtime settles that when it loads the file,
+and our own loader keeps the plain one.
 """
 
 from collections.abc import Callable
