@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ....builder import match, ops
 from ....builder import primitives as P
-from ....builder.dtypes import FLOAT32, INT32, INT64
+from ....builder.dtypes import FLOAT32, INT32, INT64, DType
 from ....builder.ir import sizes
 from ....builder.ir.node import Tensors
 from ....builder.ir.sizes import Dim, product
@@ -41,9 +41,21 @@ def _joined(x: Tensor, axes: int) -> Tensor:
     return kernel("Flatten", x, shape=shape, axis=axes)
 
 
+def _own_zero(dtype: DType, *operands: Tensor) -> Tensor:
+    """A 0 that is computed from the operands, so that no compiler takes it for another."""
+    total = ops.zeros([], FLOAT32)
+    for x in operands:
+        first = P.replace_axes(x.shape, [0], [sizes.minimum(x.shape[0], 1)])
+        row = kernel("Slice", x, sizes_tensor([0]), sizes_tensor([1]), shape=first)
+        sums = kernel("ReduceSum", ops.astype(row, FLOAT32), shape=[1] * x.ndim)
+        total = total + ops.reshape(sums, [])
+    # Not a Cast, whose int64 results tract takes for sizes.
+    return ops.where(P.Abs(total) < 0, ops.constant(1, dtype), ops.constant(0, dtype))
+
+
 def _scatter_on_first_axis(x: Tensor, index: Tensor, updates: Tensor, axis: int) -> Tensor:
     """The one form that every engine gets right. `index` holds positions."""
-    shape = x.shape
+    shape, is_zeros = x.shape, match.constant(x) == 0
     if axis:
         axes = axis + 1 if shape[axis + 1 :] == updates.shape[axis + 1 :] else x.ndim
         strides = [product(shape[each + 1 : axes]) for each in range(axes)]
@@ -52,6 +64,10 @@ def _scatter_on_first_axis(x: Tensor, index: Tensor, updates: Tensor, axis: int)
         index = ops.broadcast_to(index * strides[axis] + sum(offsets), updates.shape)
         x, index, updates = (_joined(each, axes) for each in (x, index, updates))
     length, count = x.shape[0], updates.shape[0]
+    if is_zeros and not sizes.is_static(shape):
+        # IREE lets two scatters into equal zeros of a dynamic shape write to one buffer.
+        zero = _own_zero(x.dtype, index, updates)
+        x = kernel("Expand", zero, sizes_tensor(x.shape), shape=x.shape)
     # OpenCV refuses more updates than rows. That is too rare in a long table to pay for a copy.
     if isinstance(count, int) or not sizes.at_least(length, LONG_TABLE):
         x = lengthened(x, 0, sizes.maximum(length, count))
