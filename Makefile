@@ -53,7 +53,7 @@ differential: $(VENV)/.has-dev
 operators: $(VENV)/.has-dev
 	$(BIN)/python docs/generate_operators.py
 
-test-peers: $(VENV)/.has-dev $(VENV)/.has-peers $(VENV)/.has-examples $(VENV)/.has-casadi $(VENV)/.has-ase
+test-peers: $(VENV)/.has-dev $(VENV)/.has-peers $(VENV)/.has-examples $(VENV)/.has-train $(VENV)/.has-casadi $(VENV)/.has-ase
 	$(PYTEST) -q -m peers
 
 test-ray test-web test-view test-array-api: $(VENV)/.has-hosts
@@ -112,12 +112,14 @@ test-webgpu-models: $(VENV)/.has-dev $(VENV)/.has-webgpu $(VENV)/.has-peers $(DR
 	$(ON_LAVAPIPE) $(PYTEST) -q --provider webgpu -m peers tests/peers/test_vision.py \
 		tests/peers/test_language.py
 
-bench: $(VENV)/.has-peers
+bench: $(VENV)/.has-peers $(VENV)/.has-train
 	$(BIN)/python benchmarks/run.py
 	$(BIN)/python benchmarks/targets.py
 	$(BIN)/python benchmarks/cpu_time.py 'gradient$$|forces|SGD|each sample|Gaussian'
 	$(BIN)/python benchmarks/small_steps.py
 	$(BIN)/python benchmarks/fine_tuning.py
+	$(BIN)/python benchmarks/epochs.py
+	$(BIN)/python benchmarks/data_memory.py
 	$(BIN)/python benchmarks/generator.py
 	$(BIN)/python benchmarks/sparse.py
 	$(BIN)/python benchmarks/decompositions.py

@@ -24,6 +24,7 @@ from ..gradgen.analysis.parameters import all_nodes
 from ..runtime.session import Session
 from ..runtime.source import Source
 from ._files import metadata_of, set_metadata
+from ._session import options_for_quantisers
 
 _KEY = "onnxgrad.evaluation"
 _MOST_BUILT_IN = 2**30
@@ -124,6 +125,9 @@ class EvaluationSession(Session):
             model.graph.initializer.append(numpy_helper.from_array(array, info.name))
             model.graph.input.remove(info)
         return bytes(model.SerializeToString())
+
+    def _default_options(self) -> dict[str, Any]:
+        return super()._default_options() | options_for_quantisers(self._evaluation)
 
     def _open(self, edit: Callable[[bytes], bytes] | None = None) -> Any:
         return super()._open(self._completed)

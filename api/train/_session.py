@@ -32,6 +32,12 @@ def _matrix_bytes(model: ModelProto) -> int:
     return sum(4 * math.prod(t.dims) for t in model.graph.initializer if t.name in operands)
 
 
+def options_for_quantisers(model: ModelProto) -> dict[str, Any]:
+    """ONNX Runtime's rewrites of quantised activations round trained weights, and can end it."""
+    has_quantiser = any(node.op_type == "QuantizeLinear" for node in model.graph.node)
+    return {"session.disable_quant_qdq": True} if has_quantiser else {}
+
+
 def open_step(path: PathLike) -> tuple[Source, ModelProto]:
     """The file, and its model without the numbers of large weights."""
     if not isinstance(path, str | os.PathLike):
@@ -72,7 +78,8 @@ class StepSession(Session):
     def _default_options(self) -> dict[str, Any]:
         # From the second run on, a pattern takes one large block beside what the first run took.
         options = super()._default_options() | {"enable_mem_pattern": False}
-        if _matrix_bytes(self._source.structure()) > _MOST_COPIED:
+        options |= options_for_quantisers(model := self._source.structure())
+        if _matrix_bytes(model) > _MOST_COPIED:
             # Folding its transpose or packing it would copy each frozen matrix, once for each pass.
             options["session.disable_prepacking"] = True
             options["optimization.disable_specified_optimizers"] = "ConstantFolding"

@@ -280,3 +280,16 @@ def test_a_language_model_learns_each_next_token_that_is_no_padding():
     ragged = {"input_ids": [[1, 2, 3], [4, 5]], "attention_mask": [[1, 1, 1], [1, 1]]}
     with pytest.raises(og.Error, match=r"row 1 .*'labels' has the shape \[1\].* 2 tokens"):
         tune({**ragged, "labels": [[1, 2, 3], [5]]}, "other.onnx")
+
+
+def test_a_model_that_sees_later_tokens_is_not_taken_for_a_causal_one():
+    save_model(
+        "m.onnx",
+        "(int64[n, t] input_ids) => (float[n, t, 9] logits)",
+        """e = Gather(table, input_ids)  m = ReduceMean(e, axes)
+        h = Add(e, m)  logits = MatMul(h, w)""",
+        **drawn(table=(9, 4), w=(4, 9)),
+        axes=[1],
+    )
+    with pytest.raises(og.Error, match="depends on later tokens"):
+        tune({"input_ids": [[1, 2, 3]]})

@@ -8,7 +8,7 @@ import numpy as np
 from ...builder.dtypes import Array
 from ...builder.errors import Error
 from .._losses import IGNORED
-from .._trainer import progress_bar
+from .._trainer import Trainer, progress_bar
 from .fields import Field
 from .loop import Split
 
@@ -50,3 +50,21 @@ def checked_digest(
             "lies beyond the length at which texts are cut. Check the labels and --max-length."
         )
     return str(digest.hexdigest())
+
+
+def require_causal(trainer: Trainer, split: Split, tokens: str, target: str) -> None:
+    """Refuse a masked language model, which could copy each next token and would learn nothing."""
+    batch = {name: array.copy() for name, array in split.batch(split.indices[:1]).items()}
+    ids = batch[tokens]
+    batch[target][:] = IGNORED
+    batch[target][:, 1:2] = ids[:, 1:2]
+    if "attention_mask" in batch:
+        batch["attention_mask"][:] = 1
+    same_start = batch | {tokens: np.broadcast_to(ids[:, :1], ids.shape).copy()}
+    own, other = (float(trainer.evaluate(each)["loss"]) for each in (batch, same_start))
+    if abs(own - other) > 1e-3 * max(own, 1):
+        raise Error(
+            "the model's prediction at a token depends on later tokens, so it cannot learn to "
+            "predict those. For a masked language model, give `input_ids` with masks, and "
+            "`labels`. If it is causal and only its rounding differs, add --loss causal-lm."
+        )

@@ -30,7 +30,7 @@ from .._trainer import Trainer
 from .._update import Update
 from .._weights.identity import weights_digest
 from .batches import Reading
-from .checking import checked_digest
+from .checking import checked_digest, require_causal
 from .folder import RunFolder
 from .head import write_new_head
 from .history import Record
@@ -223,10 +223,8 @@ def finetune(
     if loss not in (None, "output", *LOSSES):
         raise Error(f"there is no loss {loss!r}. {suggestion(str(loss), LOSSES)}")
     rate = lr if learning_rate is None else learning_rate
-    has_rate, settings["learning_rate"] = (
-        rate is not None or isinstance(optimizer, Optimizer),
-        str(rate),
-    )
+    has_rate = rate is not None or isinstance(optimizer, Optimizer)
+    settings["learning_rate"] = str(rate)
     rule = chosen_optimizer(
         optimizer,
         learning_rate=rate,
@@ -308,11 +306,14 @@ def finetune(
         )
         training, held_out = plan.started()
         rate = rule.learning_rate if has_rate else _default_rate(rule, step, graph, bool(teacher))
+        unproven = plan.unproven_causality()
         del graph, y, own, plan
         trainer = Trainer(
             step, folder.checkpoint if progress.steps else None, provider, threads=threads
         )
         trainer.learning_rate = rate
+        if unproven and not progress.steps:
+            require_causal(trainer, training, *unproven)
         say(
             f"Training {step.size:,} numbers with {type(rule).__name__} at a rate of "
             f"{trainer.learning_rate:g}, in batches of {batch_size}."

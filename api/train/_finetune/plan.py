@@ -118,6 +118,14 @@ class Plan:
         self._batches.append(own)
         return Split(rows, np.arange(len(rows)), own)
 
+    def unproven_causality(self) -> tuple[str, str] | None:
+        """The inputs for the tokens and the target, if only the data has suggested causal_lm."""
+        model, target = self._model, self.target
+        is_guess = self.loss == "causal_lm" and not self._wishes.loss and not model.has_cache
+        if is_guess and model.tokens is not None and target is not None:
+            return str(model.tokens.name), target.name
+        return None
+
     def notes(self) -> list[str]:
         """Say what was chosen. Call it after one pass over the data."""
         held = len(self.validation.indices) if self.validation else "none"
