@@ -340,6 +340,17 @@ def _scan(
     return [values.get(output) for output in node.outputs]
 
 
+def _first_state(e: Emitter, x: Tensor) -> Value:
+    """OpenVINO reads an empty initializer as a scalar."""
+    value = e.value(x)
+    if e.target.has_loops or value.storage is None or x.size != 0 or x.dtype.kind not in "fiub":
+        return value
+    attrs = {"value": numpy_helper.from_array(np.zeros(1, x.dtype))}
+    (empty,) = e.step("ConstantOfShape", [e.sizes.vector(x.shape)], [True], attrs).outputs
+    assert empty is not None
+    return empty
+
+
 @_form(P.Loop)
 def _loop(e: Emitter, node: Node) -> Sequence[Value | None]:
     parts = P.LoopParts(node)
@@ -354,7 +365,8 @@ def _loop(e: Emitter, node: Node) -> Sequence[Value | None]:
     may_scan = e.target.has_loops and node.origin.order and not any(flags)
     if may_scan and _is_plain_map(parts, rows.values()):
         return _scan(e, node, rows, inside)
-    inputs = [e.value(t) for t in (parts.limit, parts.go, *compress(parts.initial, flags))]
+    starts = [_first_state(e, each) for each in compress(parts.initial, flags)]
+    inputs = [e.value(parts.limit), e.value(parts.go), *starts]
     with e.subgraph() as block:
         going = P.placeholder(index, BOOL)
         for param in (index, going, *compress(parts.state, flags)):
