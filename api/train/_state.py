@@ -10,6 +10,7 @@ from ..builder.dtypes import Array, DType
 from ..builder.graph import Graph
 from ..builder.ir.sizes import Dim
 from ..builder.ir.tensor import Tensor
+from ..builder.ranges import ANY
 from ._names import is_weight, weight_of_sum
 
 
@@ -30,6 +31,8 @@ class State:
         """Carry over `tensor`, or else a new input."""
         if tensor is None:
             tensor = step_input(self._graph, name, first.dtype, first.shape)
+            # Unlike a batch, the state holds no inf or NaN on purpose, so it needs no guards.
+            tensor.range = ANY
         self.inputs[name], self.first[name] = tensor, first.astype(tensor.dtype, copy=False)
         return tensor
 

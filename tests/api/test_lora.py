@@ -184,3 +184,19 @@ def test_the_tables_of_group_query_attention_are_not_trained():
         helper.make_graph(nodes, "g", [x], [y], weights), opset_imports=opsets
     )
     assert og.train.save_step(model, "step.onnx", "mse").trained == ("w",)
+
+
+def test_adapters_cost_no_guards_against_nan(tmp_path):
+    """Tokens hold no NaN, and neither do the adapters, though the step takes them as inputs."""
+
+    def selections(train):
+        g = og.Graph()
+        ids = g.input("ids", "int64", ["n"])
+        h = g.weight("embed", np.ones((5, 4), "f"))[ids]
+        for i in range(4):
+            h = og.sin(h @ g.weight(f"layer{i}.weight", np.eye(4, dtype="f")))
+        path = tmp_path / f"{type(train).__name__}.onnx"
+        og.train.save_step(g, path, og.sum(h[:-1]), train, og.train.SGD(1), target="cuda")
+        return sum(n.op_type == "Where" and "/Sin" in n.name for n in onnx.load(path).graph.node)
+
+    assert selections(og.train.LoRA(["layer*"], 2)) == selections("layer*") == 0
