@@ -46,6 +46,8 @@ class Target(NamedTuple):
     has_every_scatter: bool = True
     # Whether Loop can stack its rows, and the body of a Scan can use outer values.
     has_loops: bool = True
+    # Whether Less orders two negative floats rightly.
+    has_float_less: bool = True
     # Whether Slice takes a negative step.
     slices_backwards: bool = True
     # Whether two products may use one square weight, one of them transposed.
@@ -62,6 +64,7 @@ _TARGETS: dict[TargetName, Target] = {
         has_grouped_conv_transpose=False,
         has_every_scatter=False,
         has_loops=False,
+        has_float_less=False,
         slices_backwards=False,
         shares_square_weights=False,
     ),

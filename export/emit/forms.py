@@ -79,6 +79,17 @@ def _multiply(e: Emitter, node: Node) -> Value:
     return e.op("Mul", *node.inputs)
 
 
+@_form(P.Less)
+def _less(e: Emitter, node: Node) -> Value:
+    a, b = node.inputs
+    if e.target.has_float_less or not is_float(a.dtype):
+        return e.op("Less", a, b)
+    # Less stays wherever it can, since OpenVINO's Greater holds for NaN.
+    numbers = (match.constant(x) for x in (a, b))
+    may_be_negative = all(number is None or number < 0 for number in numbers)
+    return e.op("Greater", b, a) if may_be_negative else e.op("Less", a, b)
+
+
 @_form(P.MatMul)
 def _matrix_product(e: Emitter, node: Node) -> Value:
     (a, b), (y,) = node.inputs, node.outputs

@@ -10,10 +10,12 @@ from ....builder.ir import sizes
 from ....builder.ir.node import Tensors
 from ....builder.ir.sizes import Shape, product
 from ....builder.ir.tensor import Tensor
+from ....builder.ir.values import sizes_tensor
 from ..kernel import kernel, kernels
 from ..marks import Positions
 from ..rewriter import Rules, current
 from ..tables import is_for_cpu
+from .layout import lengthened
 from .slots import is_wide
 
 RULES = Rules()
@@ -50,9 +52,13 @@ def _by_patches(x: Tensor, window: P.Window, taps: Shape, before: Shape, shape: 
 def _by_kernel(x: Tensor, attrs: dict[str, Any], shape: Shape) -> Tensor:
     """WebGPU leaves float64 to the CPU. CUDA fails on an empty batch, so one sample is added."""
     batch = sizes.maximum(shape[0], 1)
-    wide = ops.embed_axes(ops.astype(x, FLOAT64), {0: (0, batch, 1)})
+    wide = lengthened(ops.astype(x, FLOAT64), 0, batch)
     outputs = [(dtype, (batch, *shape[1:])) for dtype in (FLOAT64, INT64)]
-    return ops.narrow(kernels("MaxPool", [wide], outputs, **attrs)[1], 0, 0, shape[0])
+    index = ops.narrow(kernels("MaxPool", [wide], outputs, **attrs)[1], 0, 0, shape[0])
+    # MNN counts within each plane, and ONNX through all of them.
+    plane = sizes_tensor([sizes.maximum(product(x.shape[2:]), 1)])
+    starts = ops.reshape(ops.iota(product(shape[:2])) * plane, [*shape[:2], *[1] * (x.ndim - 2)])
+    return kernel("Mod", index, plane, shape=shape) + starts
 
 
 @lowering(P.Onnx)

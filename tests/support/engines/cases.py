@@ -196,6 +196,14 @@ def separable_convnet(m):
 
 
 @case
+def clipped_pool(m):
+    """Negative bounds, and too few channels for the quick form of MaxPool's indices."""
+    x = m.normal(4, 4, 6, 6)
+    y = og.op("MaxPool", og.clip(x, -1, 1) + x / 9, kernel_shape=[2, 2], strides=[2, 2])
+    return _gradient(y, x)
+
+
+@case
 def transformer(m):
     table, mix = m.weight(20, 8), m.weight(8, 24)
     h = og.take(table, m.input(m.rng.integers(20, size=(2, 7)), 2), 0)
