@@ -130,9 +130,12 @@ def refuse_hooks(module: torch.nn.Module) -> None:
 
 
 @contextmanager
-def capturing_autograd() -> Iterator[None]:
-    """In the block, `torch.export.export` keeps what a module asks of autograd."""
-    capture, failures = torch.export.export, list[Exception]()
+def capturing_autograd() -> Iterator[list[Any]]:
+    """In the block, `torch.export.export` keeps what a module asks of autograd.
+
+    Yields a list that gets the captured programs.
+    """
+    capture, failures, programs = torch.export.export, list[Exception](), list[Any]()
 
     def export(*args: Any, strict: bool = False, **kwargs: Any) -> Any:
         # PyTorch falls back on strict capture, in which nothing here would run.
@@ -140,8 +143,8 @@ def capturing_autograd() -> Iterator[None]:
             raise failures[-1]
         try:
             with _tracing_functions(), _Watching():
-                program = capture(*args, **kwargs)
-            return keep_autograd(program)
+                programs.append(capture(*args, **kwargs))
+            return keep_autograd(programs[-1])
         except Exception as failure:
             failures.append(failure)
             raise
@@ -149,7 +152,7 @@ def capturing_autograd() -> Iterator[None]:
     try:
         patch = mock.patch.object(torch.export, "export", export)
         with patch, torch.inference_mode(False), torch.enable_grad():
-            yield
+            yield programs
     except Exception:
         if failures and isinstance(failures[0], ModelError):
             raise failures[0] from None

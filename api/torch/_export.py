@@ -4,6 +4,7 @@ import copy
 import importlib.util
 import os
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -21,9 +22,27 @@ from ..export.drafts import scratch_folder
 from ..export.model import _PROTOBUF_LIMIT, assemble, stored_bytes
 from ..export.opsets import highest_opset
 from ..export.write import write_model
+from ._verifying import verify
 
 # PyTorch's name for a tensor that the forward method makes from numbers.
 _LITERAL = "lifted_tensor_"
+
+
+def _tidy(model: Any, output_names: Sequence[str]) -> None:
+    """Make constants of the literals in PyTorch's model, and give each output a name of its own."""
+    from onnx_ir.passes import common
+
+    stored = model.graph.initializers
+    for name in [name for name in stored if name.rpartition(".")[2].startswith(_LITERAL)]:
+        value = stored.pop(name)
+        value.name = CONSTANT_PREFIX + name
+        stored[value.name] = value
+    # A module may return an input, or one tensor twice.
+    inputs = [(value, value.name) for value in model.graph.inputs]
+    common.OutputFixPass()(model)
+    for value, name in [*inputs, *zip(model.graph.outputs, output_names, strict=False)]:
+        value.name = name
+    common.NameFixPass()(model)
 
 
 def _translated(module: Any, args: Any, folder: Any, options: dict[str, Any]) -> Graph:
@@ -43,18 +62,23 @@ def _translated(module: Any, args: Any, folder: Any, options: dict[str, Any]) ->
         module = keep_autograd(copy.deepcopy(module))
     elif isinstance(module, torch.nn.Module):
         refuse_hooks(module)
+    is_verified = options.pop("verify", True)
+    names = list(options.pop("output_names", None) or ())
+    if len(set(names)) < len(names):
+        raise Error(f"output_names has a name twice: {names}. Give each output its own.")
+    if axes := options.get("dynamic_axes"):
+        options["dynamic_axes"] = {name: own for name, own in axes.items() if name not in names}
     with translating() as table:
         table |= options.get("custom_translation_table") or {}
         fixed = {"dynamo": True, "optimize": False, "custom_translation_table": table}
-        with capturing_autograd():
+        with capturing_autograd() as captured:
             program = torch.onnx.export(module, args, **{"verbose": False, **options, **fixed})
-        stored = program.model.graph.initializers
-        for name in [name for name in stored if name.rpartition(".")[2].startswith(_LITERAL)]:
-            value = stored.pop(name)
-            value.name = CONSTANT_PREFIX + name
-            stored[value.name] = value
+        _tidy(program.model, names)
         program.save(folder / "model.onnx", external_data=True)
-        return load(folder / "model.onnx")
+        graph = load(folder / "model.onnx")
+    if is_verified and captured:
+        verify(module, captured[-1].example_inputs, graph)
+    return graph
 
 
 def _raise_opset(model: ModelProto, graph: Graph, wanted: int) -> None:
@@ -84,7 +108,10 @@ def export(module: Any, args: Any, path: str | os.PathLike[str], **options: Any)
         args: A tuple of example inputs.
         path: The file to write. Its weights go beside it if they pass 2 GB.
         options: Those of `torch.onnx.export`, such as `input_names` or `dynamic_shapes`. `dynamo`
-            and `optimize` have no effect.
+            and `optimize` have no effect, and `verify` is true by default.
+
+    Raises:
+        ModelError: The model does not give the module's results for `args`. Nothing is written.
 
     Example:
         >>> class Inverse(torch.nn.Module):
@@ -95,8 +122,6 @@ def export(module: Any, args: Any, path: str | os.PathLike[str], **options: Any)
         tensor([0.2500, 0.2500])
     """
     writable_path(path)
-    if options.pop("verify", False):
-        raise Error("export has no verify option. Compare `Module(path)(*args)` with your module.")
     wanted = options.get("opset_version")
     if wanted is not None:
         options["opset_version"] = max(wanted, P.BASE_OPSET)

@@ -89,12 +89,12 @@ def _batch_norm(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     scale = ops.ones(mean.shape, x.dtype) if scale is None else scale
     bias = ops.zeros(mean.shape, x.dtype) if bias is None else bias
     operands, axes = (x, scale, bias, mean, variance), [0, *range(2, x.ndim)]
-    if is_training:
-        settings = {"epsilon": epsilon, "momentum": 1 - momentum, "training_mode": 1}
-        y, mean, variance = op("BatchNormalization", *operands, **settings)
-    else:
-        y = op("BatchNormalization", *operands, epsilon=epsilon)
-    others = ops.mean(x, axes), ops.rsqrt(ops.var(x, axes) + epsilon), mean, variance
+    if not is_training:
+        empty = ops.zeros([0], x.dtype)
+        return op("BatchNormalization", *operands, epsilon=epsilon), empty, empty, mean, variance
+    settings = {"epsilon": epsilon, "momentum": 1 - momentum, "training_mode": 1}
+    y, *running = op("BatchNormalization", *operands, **settings)
+    others = ops.mean(x, axes), ops.rsqrt(ops.var(x, axes) + epsilon), *running
     return y, *map(ops.stop_gradient, others)
 
 
@@ -233,25 +233,38 @@ def _index_reduce(
     return result / ops.maximum(counts + int(include_self), 1) if reduce == "mean" else result
 
 
+@translates("masked_select")
+def _masked_select(x: Tensor, mask: Tensor) -> Tensor:
+    x, mask = map(ops.flatten, ops.broadcast_arrays(x, mask))
+    return ops.take(x, ops.nonzero_rows(mask)[0])
+
+
 @translates("nonzero_static")
 def _nonzero_static(x: Tensor, size: Any, fill_value: int) -> Tensor:
-    rows = ops.nonzero_rows(ops.not_equal(x, 0) if x.dtype != BOOL else x)
+    rows = ops.nonzero_rows(ops.not_equal(x, 0) if x.dtype != BOOL else x).T
     return ops.take(ops.pad(rows, [(0, size), (0, 0)], "constant", fill_value), ops.arange(size), 0)
+
+
+def _lengths(gaps: Tensor, p: float) -> Tensor:
+    if p == 0:
+        return ops.sum(ops.not_equal(gaps, 0), -1)
+    if p in (2, math.inf):
+        return ops.norm(gaps, -1) if p == 2 else ops.max(abs(gaps), -1)
+    total = ops.sum(ops.where(ops.equal(gaps, 0), 0, abs(gaps) ** p), -1)
+    return ops.where(ops.equal(total, 0), 0, total ** (1 / p))
+
+
+@translates("_cdist_forward")
+def _cdist(a: Tensor, b: Tensor, p: float, mode: int | None) -> Tensor:
+    return _lengths(a[..., :, None, :] - b[..., None, :, :], p)
 
 
 @translates("_pdist_forward")
 def _pdist(x: Tensor, p: float) -> Tensor:
     n = x.shape[0]
-    pairs = ops.assume_shape(
-        ops.nonzero_rows(ops.iota(n, 0, 2) < ops.iota(n, 1, 2)), (n * (n - 1) // 2, 2)
-    )
-    gaps = ops.take(x, pairs[:, 0], 0) - ops.take(x, pairs[:, 1], 0)
-    if p == 0:
-        return ops.sum(ops.not_equal(gaps, 0), 1)
-    if p in (2, math.inf):
-        return ops.norm(gaps, 1) if p == 2 else ops.max(abs(gaps), 1)
-    total = ops.sum(ops.where(ops.equal(gaps, 0), 0, abs(gaps) ** p), 1)
-    return ops.where(ops.equal(total, 0), 0, total ** (1 / p))
+    pairs = ops.nonzero_rows(ops.iota(n, 0, 2) < ops.iota(n, 1, 2))
+    pairs = ops.assume_shape(pairs, (2, n * (n - 1) // 2))
+    return _lengths(ops.take(x, pairs[0], 0) - ops.take(x, pairs[1], 0), p)
 
 
 @translates("grid_sampler_3d")

@@ -277,6 +277,15 @@ def test_the_options_of_pytorch(path):
     close(Module(path)(x, net.weight, net.bias), net(x))
 
 
+def test_an_output_may_be_an_input_or_another_output(path):
+    x, names = torch.rand(2), {"input_names": ["x"], "output_names": ["sin", "b", "c", "d"]}
+    axes = {"x": [0], "d": [0]}
+    export(Calls(lambda x: (x, y := x.sin(), y, y * 2)), (x,), path, dynamic_axes=axes, **names)
+    close(Module(path)(x=x), {"sin": x, "b": x.sin(), "c": x.sin(), "d": 2 * x.sin()})
+    export(Calls(lambda x: x), (x,), path)
+    close(Module(path)(x=x), x)
+
+
 def test_a_failure_leaves_the_old_file(path):
     path.write_bytes(b"old")
     hooked = nn.Linear(2, 2).eval()
@@ -285,6 +294,9 @@ def test_a_failure_leaves_the_old_file(path):
         export(hooked, (torch.ones(2),), path)
     with pytest.raises(og.Error, match="pivot=True"):
         export(Calls(lambda x: linalg.lu_factor(x, pivot=False)[0]), (torch.eye(2),), path)
+    pooled = Calls(lambda x: nn.functional.avg_pool2d(x, 2, divisor_override=1))
+    with pytest.raises(og.ModelError, match="wrong for the example inputs"):
+        export(pooled, (torch.ones(1, 1, 2, 2),), path)
     assert path.read_bytes() == b"old"
 
 
