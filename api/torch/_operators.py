@@ -146,6 +146,18 @@ def _order(x: Tensor) -> Tensor:
     return ops.take_along_axis(by_value, ops.argsort(is_nan), -1)
 
 
+@translates("sort.stable")
+def _sort(x: Tensor, stable: bool | None, dim: int, descending: bool) -> Any:
+    def ordered(rows: Tensor) -> tuple[Tensor, Tensor]:
+        index = _order(rows)
+        if descending:
+            # Reversed twice, equal elements keep their order.
+            index = rows.shape[-1] - 1 - ops.flip(_order(ops.flip(rows, -1)), -1)
+        return ops.take_along_axis(rows, index, -1), index
+
+    return _along_last(ordered)(x, dim)
+
+
 @translates("kthvalue")
 def _kthvalue(x: Tensor, k: Any, dim: int, keepdim: bool) -> list[Tensor]:
     return _picked(lambda rows: ops.take(_order(rows), k - 1, -1)[..., None], x, dim, keepdim)

@@ -1,4 +1,4 @@
-"""Functions of PyTorch that its capture cannot follow, written in ones that it can."""
+"""Functions of PyTorch that it fails to capture or to translate, written in other ones."""
 
 from typing import Any
 
@@ -72,7 +72,19 @@ def _lstsq(input: Any, b: Any, rcond: float | None = None, *, driver: str | None
     )
 
 
+def _scatter_reduce(
+    input: Any, dim: int, index: Any, src: Any, reduce: str, *, include_self: bool = True
+) -> Any:
+    """The exporter writes a mean as a plain scatter."""
+    if reduce != "mean" or not is_float(input):
+        return input.scatter_reduce(dim, index, src, reduce, include_self=include_self)
+    counts = torch.zeros_like(input).scatter_add(dim, index, torch.ones_like(src))
+    start = input if include_self else input.masked_fill(counts > 0, 0)
+    return start.scatter_add(dim, index, src) / (counts + int(include_self)).clamp(min=1)
+
+
 REPLACEMENTS = {
+    **dict.fromkeys([torch.scatter_reduce, torch.Tensor.scatter_reduce], _scatter_reduce),
     torch.linalg.lstsq: _lstsq,
     torch.Tensor.__setitem__: _set_item,
     torch.autograd.grad: _gradients,

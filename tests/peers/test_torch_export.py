@@ -168,6 +168,8 @@ STEERED = {
     "seen writes": seen_writes,
     "functions": lambda x: (reverse(x.sin(), 0.5) * Binary.apply(x * 2)).exp(),
     "forces": forces,
+    "stable sort": lambda x: (x + (x.round() - x).detach()).sort(stable=True, descending=True)[0],
+    "scattered mean": lambda x: x.scatter_reduce(0, (x > 0).long(), x.exp(), "mean"),
     "complex": lambda x: torch.view_as_real(
         torch.complex(x, x.sin()) * torch.complex(x.cos(), x).detach()
     ),
