@@ -176,6 +176,13 @@ class Module(torch.nn.Module):
 
     def forward(self, /, *tensors: Any, **by_name: Any) -> Any:
         """Compute the model's output, or a dict of them by name if it has several."""
+        # torch.compile has nothing to gain from tracing the Python around ONNX Runtime.
+        run = (
+            torch.compiler.disable(self._run) if torch.compiler.is_dynamo_compiling() else self._run
+        )
+        return run(tensors, by_name)
+
+    def _run(self, tensors: tuple[Any, ...], by_name: dict[str, Any]) -> Any:
         model, weights = self._model, self._weights()
         # A backward pass may still need the statistics that this call is about to update.
         values = self._by_name(tensors, by_name) | weights

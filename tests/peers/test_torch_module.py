@@ -231,6 +231,12 @@ def test_under_autocast_the_model_keeps_its_dtype():
     assert net[0].weight.grad.any()
 
 
+def test_inside_a_compiled_network():
+    (model, native), x = mlp(), torch.randn(2, 3, requires_grad=True)
+    net = torch.compile(torch.nn.Sequential(Module(model), torch.nn.Tanh()), backend="aot_eager")
+    close(*(torch.autograd.grad(y.sum(), x) for y in (net(x), native(x).tanh())))
+
+
 def test_running_statistics_are_buffers():
     module = Module(
         parse("""g (float[n, 2] x) => (float[n, 2] y)
