@@ -148,8 +148,7 @@ def test_a_saved_gradient_differentiates(name, dtype, provider):
     assert_close(found, reference(feeds["x"], feeds["v"], **attrs)[2], 1e-5)
 
 
-@pytest.mark.parametrize("shape", [(4, 9, 11), (1, 3, 3), (0, 8, 8)], ids=str)
-def test_winograds_form_is_the_plain_one(shape, monkeypatch):
+def test_winograds_form_is_the_plain_one(monkeypatch):
     monkeypatch.setattr("onnxgrad.export.passes.tune.winograd._LEAST_CHANNELS", 2)
     g, rng = og.Graph(), np.random.default_rng(0)
     x, w = (
@@ -160,8 +159,7 @@ def test_winograds_form_is_the_plain_one(shape, monkeypatch):
     dx, dw = og.grad(og.sin(y[:, :, 2:]), [x, w])
     tiled, plain = (og.to_onnx({"y": y, "dx": dx, "dw": dw}, target=t) for t in ("cpu", "cuda"))
     assert [node.op_type for node in tiled.graph.node].count("If") == 3
-    feeds = {"x": rng.standard_normal((shape[0], 4, *shape[1:]), "f")}
-    feeds["w"] = rng.standard_normal((5, 4, 3, 3), "f") / 6
+    feeds = {"w": rng.standard_normal((5, 4, 3, 3), "f") / 6}
 
     def compare(*models):
         found, expected = (og.Session(model, "cpu", threads=1).run(feeds) for model in models)
@@ -169,7 +167,9 @@ def test_winograds_form_is_the_plain_one(shape, monkeypatch):
             largest = np.abs(np.nan_to_num(each)).max(initial=0)
             np.testing.assert_allclose(found[name], each, 0, 2e-5 * largest)
 
-    compare(tiled, plain)
+    for shape in (0, 4, 8, 8), (1, 4, 3, 3), (4, 4, 9, 11):
+        feeds["x"] = rng.standard_normal(shape, "f")
+        compare(tiled, plain)
     saved = map(og.load, (tiled, plain))
     compare(*(og.to_onnx({"d": og.grad(f["dw"] ** 2, f["x"])}, target="cpu") for f in saved))
     # The first row reaches only results that are dropped, and a NaN there must stay there.

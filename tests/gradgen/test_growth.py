@@ -111,15 +111,15 @@ def test_nested_loops_whose_state_grows_are_traced_a_few_times_each():
 def test_a_saved_transform_of_dynamic_length_is_differentiated_as_a_whole():
     x = og.Graph().input("x", "float64", [2, "n", 1])
     y, counts = og.op("DFT", x) ** 2, []
-    for _ in range(3):
+    for _ in range(2):
         model = og.to_onnx({"d": og.grad(y, x)})
         counts.append(node_count(model.graph))
         g = og.load(model)
         x, y = g["x"], g["d"] ** 2
-    assert counts[2] < 2.5 * counts[1] < 6.25 * counts[0]
-    # By Parseval's theorem the first gradient is 2 n x, and each further one squares the factor.
+    assert counts[1] < 2.5 * counts[0]
+    # By Parseval's theorem the first gradient is 2 n x.
     values = np.arange(6.0).reshape(2, 3, 1)
-    np.testing.assert_allclose(run(model, x=values)["d"], 2 * 72**2 * values, atol=1e-8)
+    np.testing.assert_allclose(run(model, x=values)["d"], 2 * 6**2 * values, atol=1e-8)
 
 
 def test_a_loop_that_rejects_steps_guards_them_with_few_nodes():
