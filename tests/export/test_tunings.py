@@ -58,7 +58,9 @@ def test_tuned_derivatives_equal_the_plain_ones(name, monkeypatch, provider):
     first = og.grad(y * y, x)
     tensors = [first, og.grad(og.sin(first), x), og.hvp(y * y, x, x)]
     tuned, plain = export(tensors), plain_form(tensors, monkeypatch)
-    assert op_types(tuned).count(avoided) < op_types(plain).count(avoided)
+    # The default target has sums of its own in each scatter, for other engines' sake.
+    for_cpu = og.to_onnx({f"result{i}": t for i, t in enumerate(tensors)}, target="cpu")
+    assert op_types(for_cpu).count(avoided) < op_types(plain).count(avoided)
     feeds = {"x": normal(40, 6)}
     expected = run_model(plain, feeds, optimize=False)
     for optimize in (True, False):
