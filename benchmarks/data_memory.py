@@ -49,7 +49,7 @@ def texts(count):
     with open("data.jsonl", "w") as file:
         for number in range(count):
             print(
-                json.dumps({"text": " ".join(RNG.choice(words, 100)), "label": number % 2}),
+                json.dumps({"text": " ".join(RNG.choice(words, 40)), "label": number % 2}),
                 file=file,
             )
     return ["--data", "data.jsonl"]
@@ -65,6 +65,6 @@ def peak_mb(write, count):
 
 
 if __name__ == "__main__":
-    for write, count in ((pictures, 500), (texts, 4000)):
+    for write, count in ((pictures, 300), (texts, 2000)):
         cells = (f"{rows:,}: {peak_mb(write, rows):.0f} MB" for rows in (count, 10 * count))
         print(write.__name__, *cells, sep=" | ", flush=True)

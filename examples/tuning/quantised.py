@@ -25,9 +25,8 @@ class Calibration(quantization.CalibrationDataReader):
 def quantise(source, path):
     """QDQ, with 4-bit weights and 8-bit activations."""
     quantization.quant_pre_process(source, "folded.onnx", skip_symbolic_shape=True)
-    quantization.quantize_static(
-        "folded.onnx", path, Calibration(), weight_type=quantization.QuantType.QInt4
-    )
+    options = {"weight_type": quantization.QuantType.QInt4, "per_channel": True}
+    quantization.quantize_static("folded.onnx", path, Calibration(), **options)
 
 
 def main():

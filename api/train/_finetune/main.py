@@ -71,11 +71,13 @@ def _prediction(graph: Graph, of: Callable[[Graph], Tensor] | None, has_teacher:
 def _default_rate(optimizer: Optimizer, step: SavedStep, graph: Graph, has_teacher: bool) -> float:
     if isinstance(optimizer, SGD) or any(".lora_" in name for name in step.trained):
         return 1e-3
-    # A quantised model is close to its teacher already.
-    is_close = has_teacher and any(
-        n in graph and not is_float(graph[n].dtype) for n in step.trained
-    )
-    return 10.0 ** -(3 + (step.size >= _LARGE) + is_close)
+    stored = [graph[name] for name in step.trained if name in graph]
+    if not has_teacher or all(is_float(weight.dtype) for weight in stored):
+        return 1e-3 if step.size < _LARGE else 1e-4
+    # A quantised model is close to its teacher already, and the more so with 8 bits.
+    is_packed = step.size > sum(int(weight.size) for weight in stored)
+    is_coarse = is_packed or any(w.dtype.name.endswith(("int4", "int2")) for w in stored)
+    return 1e-4 if is_coarse else 2e-5
 
 
 def _require_update(batches: int, epochs: int, update: Update) -> None:
@@ -183,8 +185,8 @@ def finetune(
             what `trainable` adds.
         optimizer: "sgd", "adam", "adamw", or an optimizer.
         learning_rate: Also called `lr`. The default is 1e-3, or 1e-4 if Adam or AdamW trains more
-            than a million of the model's own numbers. Quantised weights with a teacher take a
-            tenth of that.
+            than a million of the model's own numbers. With a teacher, weights of 4 bits take 1e-4,
+            and those of 8 bits 2e-5.
         target: Where the step file is meant to run. The default is the provider that trains.
         verbose: Whether to print the choices and each epoch, and show progress on a terminal.
 
