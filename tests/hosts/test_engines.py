@@ -24,6 +24,7 @@ SIZES = ("static", "dynamic")
 # What an engine refuses. docs/engines.md gives the causes. A wrong result is never allowed.
 REFUSALS = {
     "OpenCV": {"lstm-dynamic"},
+    "IREE": {"lstm-dynamic", "scan-dynamic"},
     "emx-onnx-cgen": {"messages-static"},
 }
 # The C compiler needs static sizes.

@@ -5,6 +5,7 @@ which it may use only the shapes and dtypes. It returns the results in the file'
 """
 
 import ctypes
+import faulthandler
 import importlib
 import multiprocessing
 import os
@@ -115,6 +116,7 @@ ENGINES = {
 
 def _compare(engine, path, feeds, expected, log):
     os.setsid()
+    faulthandler.disable()
     for stream in (1, 2):
         os.dup2(log.fileno(), stream)
     sys.stdout = sys.stderr = log
