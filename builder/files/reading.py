@@ -65,8 +65,8 @@ def read(source: Source) -> Contents:
             model, raw = _split_bytes(data, what)
     else:
         raise ModelError(
-            f"cannot load a model from a {type(source).__name__}. Pass a path, bytes or a "
-            "ModelProto."
+            f"cannot load a model from a value of type {type(source).__name__}. Pass a path, bytes "
+            "or a ModelProto."
         )
     if not model.graph.output:
         raise ModelError(

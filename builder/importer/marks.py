@@ -43,9 +43,9 @@ def _causes(y: Tensor) -> list[Tensor]:
 def restored(mark: Mark, y: Tensor, operands: Sequence[Tensor], given: Iterable[Tensor]) -> Tensor:
     """What takes the place of y, the result of a marked node. `given` are the graph's values."""
     if mark.function == CUSTOM_GRADIENT:
-        # If the function ignored an argument, any input or weight may have been that argument.
-        leaves = (t for t in given if t.node.op.kind == "leaf" and is_float(t.dtype))
-        others = list(leaves) if mark.attributes.get("ignores_arguments") else []
+        # If the function ignored an argument, any earlier value may have been that argument.
+        earlier = (t for t in given if is_float(t.dtype))
+        others = list(earlier) if mark.attributes.get("ignores_arguments") else []
         lost = P.LostGradient(y, *_causes(y), *others, reason=_LOST, ignores_arguments=bool(others))
         return P.Surrogate(y, lost)
     op: object = getattr(P, mark.function, None)

@@ -78,7 +78,7 @@ def by_whole_slices(node: Node) -> Tensor | None:
     """
     (x, index, *_), (y,), axis = node.inputs, node.outputs, node.attrs["axis"]
     column = match.source(index, P.Expand)
-    if not all(t.has_rank for t in (x, y, column)) or y.ndim < 2:
+    if not all(t.has_rank for t in (x, y, column)) or y.ndim < 2 or index.ndim != y.ndim:
         return None
     others = [P.replace_axes(t.shape, [axis], [1]) for t in (x, y)]
     wanted = P.replace_axes((1,) * y.ndim, [axis], [index.shape[axis]])

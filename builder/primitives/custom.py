@@ -73,8 +73,10 @@ class CustomGradient:
     @property
     def ignores_arguments(self) -> bool:
         """Whether an argument gets a gradient though no result is computed from its elements."""
-        nodes = (node for node in self.forward.nodes if node.op not in (Sizes, StopGradient))
-        used = {*self.forward.results, *(operand for node in nodes for operand in node.inputs)}
+        used = set(self.forward.results)
+        for node in reversed(self.forward.nodes):
+            if node.op not in (Sizes, StopGradient) and not used.isdisjoint(node.outputs):
+                used.update(node.inputs)
         return not used.issuperset(self.forward.params[slot] for slot in self.differentiable)
 
     def inline(self, body: Body, operands: Tensors, *more: Tensor) -> Tensors:

@@ -75,7 +75,7 @@ def test_files_that_are_no_model(data, cause, tmp_path):
 def test_paths_that_are_no_file(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     causes = {tmp_path / "no": "does not exist", tmp_path: "folder", tmp_path / "pipe": "pipe"}
-    for source, cause in {**causes, "a\0b": "cannot read", 3: "not int"}.items():
+    for source, cause in {**causes, "a\0b": "cannot read", 3: "type int"}.items():
         with pytest.raises(og.Error, match=cause):
             og.load(source)
 

@@ -67,6 +67,9 @@ CUSTOM = {
     "compared": lambda x: og.custom_gradient(lambda x: (og.where(x > 0, 1.0, 0.0), lambda ct: ct))(
         x
     ),
+    "stopped": lambda x: og.custom_gradient(
+        lambda x: (og.stop_gradient(og.round(x)), lambda ct: ct)
+    )(x),
     "injected": lambda x: og.custom_gradient(lambda a, b: (a, lambda ct: (ct, ct)))(
         x.graph.weight("a", X), x
     ),
@@ -81,7 +84,7 @@ def test_a_saved_custom_gradient_is_refused_on_its_own_path_only(name, x):
         with pytest.raises(og.NotDifferentiableError, match=r"custom_gradient.*marks=False"):
             gradient_of(each)
     assert run(gradient_of(model, marks=False), {"x": X}).tolist() == [1, 1, 1]
-    if name != "injected":
+    if name not in ("injected", "stopped"):
         g = og.load(model)
         assert (
             run(og.grad(g["result0"], g["head"]), {"x": X}) == run(CUSTOM[name](x), {"x": X}).sum()

@@ -49,7 +49,7 @@ def test_an_infinite_slope_in_another_coordinate_does_not_count(whole, width, pr
 @pytest.mark.parametrize(
     ("width", "coordinates", "message"),
     [
-        (3, [3], "has 3 coordinates"),
+        (3, [3], "3 is not a valid coordinate"),
         (3, [2, -1], "twice"),
         ("width", [2, -1], "from the front"),
         (3, [], "one or more ints"),

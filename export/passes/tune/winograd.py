@@ -111,8 +111,8 @@ def _kept_conv(y: Tensor, *operands: Tensor, form: P.Form, dtypes: Any) -> Tenso
     if (form.domain, form.op_type) != ("", "Conv") or not y.has_rank or y.ndim != 4:
         return None
     (x, w, *bias), attrs = kernel_inputs(y.node), form.attribute_values()
-    strides, dilations = (tuple(attrs.get(name, (1, 1))) for name in ("strides", "dilations"))
-    pads = tuple(attrs.get("pads", (0,) * 4))
+    strides, dilations = (attrs.get(name) or (1, 1) for name in ("strides", "dilations"))
+    pads = attrs.get("pads") or (0,) * 4
     window = P.Window(strides, dilations, pads[:2], pads[2:], attrs.get("group", 1))
     if not _suits(x, w.shape, window) or not _is_trained(w):
         return None
