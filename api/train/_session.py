@@ -33,7 +33,7 @@ def _matrix_bytes(model: ModelProto) -> int:
 
 
 def options_for_quantisers(model: ModelProto) -> dict[str, Any]:
-    """ONNX Runtime's rewrites of quantised activations round trained weights, and can end it."""
+    """ONNX Runtime's rewrites of quantised activations would round the trained weights."""
     has_quantiser = any(node.op_type == "QuantizeLinear" for node in model.graph.node)
     return {"session.disable_quant_qdq": True} if has_quantiser else {}
 

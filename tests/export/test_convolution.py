@@ -148,6 +148,20 @@ def test_a_saved_gradient_differentiates(name, dtype, provider):
     assert_close(found, reference(feeds["x"], feeds["v"], **attrs)[2], 1e-5)
 
 
+def test_no_branch_uses_a_reshape_of_dequantised_activations():
+    g = og.Graph()
+    x, w = g.input("x", "uint8", ["n", 64 * 64]), g.input("w", "float32", [64, 64, 3, 3])
+    image = og.op("DequantizeLinear", x, np.float32(0.1), np.uint8(0)).reshape(-1, 64, 8, 8)
+    y = og.op("Conv", image, w, pads=[1] * 4)
+    model = og.to_onnx({"y": y, "d": og.grad(og.sin(y), image)}, target="cpu")
+    # ONNX Runtime would end the process as it loads that.
+    branches = [a.g for node in model.graph.node if node.op_type == "If" for a in node.attribute]
+    used = {name for branch in branches for node in branch.node for name in node.input}
+    (dequantised,) = (n.output[0] for n in model.graph.node if n.op_type == "DequantizeLinear")
+    views = [n for n in model.graph.node if n.op_type == "Reshape" and n.input[0] == dequantised]
+    assert views and used.isdisjoint(node.output[0] for node in views)
+
+
 def test_winograds_form_is_the_plain_one(monkeypatch):
     monkeypatch.setattr("onnxgrad.export.passes.tune.winograd._LEAST_CHANNELS", 2)
     g, rng = og.Graph(), np.random.default_rng(0)

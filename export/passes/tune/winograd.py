@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from ....builder import ops
+from ....builder import match, ops
 from ....builder import primitives as P
 from ....builder.dtypes import FLOAT32, Array
 from ....builder.ir.sizes import Dim, Shape, at_least, ceildiv, product
@@ -76,10 +76,17 @@ def _convolved(x: Tensor, w: Tensor, is_adjoint: bool) -> Tensor:
     return ops.reshape(pixels.T, [batch, channels, height, width])
 
 
-def _suits(x: Tensor, w_shape: Shape, window: P.Window) -> bool:
-    is_wide = all(isinstance(n, int) and n >= _LEAST_CHANNELS for n in w_shape[:2])
-    fits = window == _WINDOW and w_shape[2:] == (_TAPS, _TAPS) and x.dtype == FLOAT32
-    if not (fits and is_wide and current().target.tiles_convolutions):
+def _is_dequantised(x: Tensor) -> bool:
+    """ONNX Runtime aborts as it loads a file in which a branch uses a reshape of such a value."""
+    form = match.source(x, *match.VIEWS).node.attrs.get("form")
+    return form is not None and form.op_type == "DequantizeLinear"
+
+
+def _suits(x: Tensor, w: Tensor, window: P.Window) -> bool:
+    if not current().target.tiles_convolutions or _is_dequantised(x) or _is_dequantised(w):
+        return False
+    is_wide = all(isinstance(n, int) and n >= _LEAST_CHANNELS for n in w.shape[:2])
+    if not (is_wide and window == _WINDOW and w.shape[2:] == (_TAPS, _TAPS) and x.dtype == FLOAT32):
         return False
     return not at_least(_LEAST_PIXELS - 1, x.shape[0] * product(x.shape[2:]))
 
@@ -101,7 +108,7 @@ def _is_trained(w: Tensor) -> bool:
 
 @tuning(P.Conv, P.ConvInput)
 def _images(y: Tensor, x: Tensor, w: Tensor, *shape: Tensor, window: P.Window) -> Tensor | None:
-    if not _suits(x, w.shape, window) or not _is_trained(w):
+    if not _suits(x, w, window) or not _is_trained(w):
         return None
     return _tiled_or_plain(y, lambda: _convolved(x, w, is_adjoint=bool(shape)), x)
 
@@ -114,7 +121,7 @@ def _kept_conv(y: Tensor, *operands: Tensor, form: P.Form, dtypes: Any) -> Tenso
     strides, dilations = (attrs.get(name) or (1, 1) for name in ("strides", "dilations"))
     pads = attrs.get("pads") or (0,) * 4
     window = P.Window(strides, dilations, pads[:2], pads[2:], attrs.get("group", 1))
-    if not _suits(x, w.shape, window) or not _is_trained(w):
+    if not _suits(x, w, window) or not _is_trained(w):
         return None
 
     def tiled() -> Tensor:
@@ -134,5 +141,5 @@ def _filters(w: Tensor, x: Tensor, y: Tensor, shape: Tensor, window: P.Window) -
         return ops.reshape(products.T @ _transform(_TAPS), w.shape)
 
     # Both images are transformed, which takes twice the channels to pay.
-    pays = _suits(x, w.shape, window) and at_least(w.shape[1], 2 * _LEAST_CHANNELS)
+    pays = _suits(x, w, window) and at_least(w.shape[1], 2 * _LEAST_CHANNELS)
     return _tiled_or_plain(w, tiled, x, y) if pays else None
