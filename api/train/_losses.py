@@ -4,7 +4,7 @@ import math
 
 from ..builder import ops
 from ..builder import primitives as P
-from ..builder.dtypes import FLOAT32, INT32, INT64, DType, is_float, is_integer
+from ..builder.dtypes import FLOAT32, INT64, DType, is_float, is_integer
 from ..builder.errors import DTypeError, ShapeError
 from ..builder.ir import sizes
 from ..builder.ir.node import Origin, originating
@@ -44,7 +44,7 @@ def _pair(prediction: Operand, target: Operand, loss: str) -> tuple[Tensor, Tens
 def _checked(labels: Tensor, classes: Dim, dtype: DType) -> tuple[Tensor, Tensor]:
     """Labels that are safe as indices, and a factor of 1 for the loss that fails if one was not.
 
-    A GPU skips a bad index in silence, but leaves a GatherND of int32 to the CPU, which checks it.
+    A GPU skips a bad index in silence, but leaves a GatherND of uint8 to the CPU, which checks it.
     On an engine that checks no index, the factor is NaN.
     """
     is_bad = (labels < 0) | (labels >= classes)
@@ -53,7 +53,7 @@ def _checked(labels: Tensor, classes: Dim, dtype: DType) -> tuple[Tensor, Tensor
     limit = f": use 0 to {classes - 1}" if isinstance(classes, int) else ""
     with originating(Origin("GatherND", BAD_LABEL + limit)):
         # With a row of one element, IREE's compiler never ends.
-        row = P.GatherND(ops.constant([[1, 0]], INT32), place)
+        row = P.GatherND(ops.constant([[1, 0]], "uint8"), place)
     # 1 / 1, or 0 / 0.
     is_good = 1 - ops.astype(has_bad, dtype)
     factor = ops.sum(ops.astype(row, dtype)) * is_good / is_good
