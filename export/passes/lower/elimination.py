@@ -11,6 +11,7 @@ from ....builder import ops
 from ....builder.dtypes import DType
 from ....builder.ir import sizes
 from ....builder.ir.tensor import Tensor
+from .sums import growing_product
 from .triangular import blocks_of, cropped, padded, rows_at, solve_block, stepped, window, with_size
 
 
@@ -144,11 +145,12 @@ def cholesky(a: Tensor) -> Tensor:
         rows = sizes.minimum(width, n - start)
         earlier, left = with_size(earlier, start, n - start), n - start - rows
         beside, below = window(earlier, 0, start, 0, rows), window(earlier, 0, start, rows, left)
-        square = window(a, start, rows, start, rows).mT - beside.mT @ beside
+        square = window(a, start, rows, start, rows).mT - growing_product(beside.mT, beside)
         _, (square,) = stepped(width, eliminate, padded(ops.triu(square), width))
         square = cropped(ops.triu(square), rows)
         rest = solve_block(
-            square.mT, window(a, start + rows, left, start, rows).mT - beside.mT @ below
+            square.mT,
+            window(a, start + rows, left, start, rows).mT - growing_product(beside.mT, below),
         )
         places = {a.ndim - 2: (0, width, 1), a.ndim - 1: (start, n, 1)}
         columns = ops.embed_axes(ops.concatenate([square, rest], -1), places)

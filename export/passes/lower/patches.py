@@ -125,7 +125,9 @@ def conv_kernel(w_shape: Shape, x: Tensor, y: Tensor, window: Window) -> Tensor:
         else:
             patches = ops.reshape(ops.moveaxis(patches, 2, 0), [groups, terms, count * inputs])
             rows = ops.reshape(ops.swapaxes(y, 0, 1), [groups, outputs // groups, terms])
-            found = ops.reshape(P.MatMul(rows, patches), [outputs, count, inputs])
+            # A product of two matrices may have no terms on any provider.
+            pair = [ops.squeeze(t, 0) for t in (rows, patches)] if groups == 1 else [rows, patches]
+            found = ops.reshape(P.MatMul(*pair), [outputs, count, inputs])
         return ops.embed_axes(found, {1: (first, taps.size, 1)})
 
     return ops.reshape(_sum_over_taps(part, w_shape, window, x).mT, w_shape)

@@ -183,9 +183,18 @@ def _never_empty(y: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
         return None
     if not may_sum_nothing(y, a):
         return None
+    return kernel("MatMul", *_with_a_term(a, b), shape=y.shape)
+
+
+def _with_a_term(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     terms = (0, sizes.maximum(a.shape[-1], 1), 1)
-    a, b = ops.embed_axes(a, {a.ndim - 1: terms}), ops.embed_axes(b, {b.ndim - 2: terms})
-    return kernel("MatMul", a, b, shape=y.shape)
+    return ops.embed_axes(a, {a.ndim - 1: terms}), ops.embed_axes(b, {b.ndim - 2: terms})
+
+
+def growing_product(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b in a loop whose first step has no terms yet, which would end the process on WebGPU."""
+    y = P.MatMul(a, b)
+    return P.MatMul(*_with_a_term(a, b)) if may_sum_nothing(y, a) else y
 
 
 def _is_of_sizes(x: Tensor, depth: int = 6) -> bool:

@@ -8,6 +8,7 @@ from ....builder import primitives as P
 from ....builder.ir import sizes
 from ....builder.ir.sizes import Dim
 from ....builder.ir.tensor import Tensor
+from .sums import growing_product
 
 # Wider blocks put more work into matrix products, and make each step within a block slower.
 _WIDEST_BLOCK = 32
@@ -130,7 +131,8 @@ def solve_triangular(t: Tensor, b: Tensor, is_lower: bool) -> Tensor:
         rows = sizes.minimum(width, n - start)
         first, known = (0, start) if is_lower else (start + rows, n - start - rows)
         x = with_size(x, known, k)
-        rest = window(b, start, rows, 0, k) - window(t, start, rows, first, known) @ x
+        done = growing_product(window(t, start, rows, first, known), x)
+        rest = window(b, start, rows, 0, k) - done
         own, inverse = (cropped(ops.take(each, block, -3), rows) for each in (blocks, inverses))
         new = _by_inverse(own, inverse, rest)
         return [ops.concatenate([x, new] if is_lower else [new, x], -2)]
