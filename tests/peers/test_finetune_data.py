@@ -127,6 +127,11 @@ def test_pictures_are_resized_and_scaled_as_the_model_says(kind, capsys):
     assert_trains_like(data, {"pixels": pixels, "target": labels})
     assert "resized to 4x6 and scaled as (pixel - [25.5, 51.0, 76.5])" in capsys.readouterr().out
     if kind == "folder":
+        Path("preprocessor_config.json").unlink()
+        plain = np.float32([Image.open(path).convert("RGB").resize((6, 4)) for path in paths]) / 255
+        wanted = tune({"pixels": plain, "target": labels}, "plain.onnx")
+        assert tune(data, "default.onnx")[0]["loss"] == pytest.approx(wanted[0]["loss"], 1e-5)
+        assert "(pixel - 0) / 255, from the default" in capsys.readouterr().out
         Path(paths[4]).write_bytes(Path(paths[4]).read_bytes()[:60])
         with pytest.raises(og.Error, match=r"photos/b/4\.PNG"):
             tune(data, "other.onnx")

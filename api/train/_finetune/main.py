@@ -175,7 +175,7 @@ def finetune(
         tokenizer: A folder, or a name on Hugging Face. The default is the model's folder.
         max_length: Cut texts at so many tokens. The default is the tokenizer's limit.
         pixels: How pixels are scaled: "imagenet", "0..1", "-1..1", "0..255", or the path of a
-            preprocessor_config.json. The default is such a file beside the model.
+            preprocessor_config.json. The default is such a file beside the model, or else "0..1".
         size: The height and the width of a picture, if the model leaves them open.
         alphabet: For "ctc": a file with a character on each line, or a vocab.json.
         blank: For "ctc": the class that stands for no character.

@@ -12,6 +12,7 @@ import numpy as np
 from ..._preprocessing import (
     PREPROCESSOR,
     Pixels,
+    Scaling,
     beside,
     colour_axis,
     open_picture,
@@ -23,6 +24,14 @@ from ...builder.dtypes import Array
 from ...builder.errors import Error
 from ...builder.ir.tensor import Tensor
 from .rows import CellError
+
+# Training fits the model to any scaling, so unlike an explanation it is right with a default.
+_DEFAULT = Scaling(
+    0,
+    255,
+    f"the default, as there is no --pixels and no {PREPROCESSOR}. Scale them alike when you run "
+    "the tuned model. A pretrained model learns best with its own scaling, as in --pixels imagenet",
+)
 
 
 def is_picture(cell: Any) -> bool:
@@ -67,7 +76,8 @@ class Pictures:
                 raise Error(f"--pixels {pixels} is no file, and none of {', '.join(Pixels)}.")
         elif pixels is None and x.dtype == np.uint8:
             pixels = Pixels.raw
-        self._scaling, config = scaling_of(pixels, path), settings_in(path)
+        self._scaling = _DEFAULT if pixels is None and path is None else scaling_of(pixels, path)
+        config = settings_in(path)
         self._filter = config.get("resample", pillow().BICUBIC)
         own: list[Any] = [n for axis, n in enumerate(x.shape) if axis not in (0, self._axis)]
         if not all(isinstance(n, int) for n in own):
