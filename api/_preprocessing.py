@@ -15,6 +15,7 @@ from .builder.ir.tensor import Tensor
 from .gradgen.analysis.features import channel_axis
 
 PREPROCESSOR = "preprocessor_config.json"
+_TOKENIZERS = "'tokenizers<1'"
 
 
 class Pixels(StrEnum):
@@ -141,7 +142,12 @@ def tokenizer_file(tokenizer: str | None, model: Path, name: str) -> Path | None
 
 
 def load_tokenizer(tokenizer: str | None, model: Path) -> Any:
-    kind = library("tokenizers", "tokenizers", "reading a text").Tokenizer
+    kind = library("tokenizers", _TOKENIZERS, "reading a text").Tokenizer
+    if not hasattr(kind, "encode"):
+        raise Error(
+            "cannot read a text with tokenizers 1, which does not tell where each token lies. "
+            f"Install an earlier one: pip install {_TOKENIZERS}"
+        )
     path = tokenizer_file(tokenizer, model, "tokenizer.json")
     if path is None:
         place = "beside the model" if tokenizer is None else f"in {tokenizer!r}"
