@@ -23,8 +23,8 @@ _FATAL_IF_EMPTY = {
 }
 # PyTorch's own second derivatives of these disagree with finite differences of its first.
 _WRONG_PRODUCTS = {f"nn.functional.linear_cross_entropy.{n}" for n in ("chunked", "chunked_none")}
-# In float32, PyTorch's gradient over one element is its rounding times 316, where 0 is exact.
-_REFERENCE_IN_FLOAT64 = {"native_layer_norm"}
+# PyTorch's own float32 gradients of these miss its float64 ones by more than the tolerance.
+_REFERENCE_IN_FLOAT64 = {"native_layer_norm", "logcumsumexp"}
 # Their samples repeat indices, and PyTorch gives a gradient to elements that are overwritten. The
 # variants that end in ".grad" have the same calls without repeats.
 _WRONG_GRADIENTS = {f"nn.functional.max_unpool{rank}d" for rank in (1, 2, 3)}
