@@ -1,4 +1,10 @@
-"""The numbers of a Tensor that depends on no input."""
+"""The numbers of a Tensor that depends on no input.
+
+`float(t)` and `np.asarray(t)` run the graph behind `t` on the CPU, and keep the result. Numbers
+carry no derivative, so a float that depends on an argument which is being differentiated is
+refused. One that depends on a weight is converted, and a later derivative with respect to that
+weight warns if it may have lost a term.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager

@@ -1,4 +1,10 @@
-"""The derivatives as users call them: of Tensors in any structure, or of a function."""
+"""The derivatives as users call them: of Tensors in any structure, or of a function.
+
+`gradgen` differentiates flat lists of Tensors. The wrappers here flatten dicts and tuples, and give
+the result the same structure. Given a function, as in `grad(fn)(x)`, they call it on a fresh
+Identity of `x` and differentiate with respect to that. So if `fn` also uses `x` from outside, that
+use counts as a constant, as it does in JAX.
+"""
 
 import functools
 import inspect

@@ -1,4 +1,9 @@
-"""What an ONNX file does not say about its pictures and texts, and where to find it."""
+"""What an ONNX file does not say about its pictures and texts, and where to find it.
+
+A model takes arrays, and its file records neither how pixels were scaled nor how a text was cut
+into tokens. Both come from the user's options, or else from Hugging Face's files beside the model:
+`preprocessor_config.json` and `tokenizer.json`.
+"""
 
 import importlib
 import json

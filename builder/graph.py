@@ -1,4 +1,9 @@
-"""The Graph: the named inputs, weights and values that Tensors belong to."""
+"""The Graph: the named inputs, weights and values that Tensors belong to.
+
+A Graph holds no list of nodes. Each Tensor points to the node that made it, and a computation is
+whatever can be reached from its results. The Graph only gives names to values and to dynamic sizes,
+and keeps what a loaded file said of itself.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path

@@ -1,4 +1,10 @@
-"""Building a graph again in another float dtype, for `load(dtype=...)` and for `check`."""
+"""Building a graph again in another float dtype, for `load(dtype=...)` and for `check`.
+
+Casting the inputs is not enough, since the graph holds constants and casts of its own. So each
+affected node is built again on converted operands, and a fused operator gives way to its
+decomposition. An operator that ONNX Runtime may lack in the new dtype keeps its own, between casts,
+and `narrow_nodes` reports where that loses precision.
+"""
 
 import warnings
 from collections.abc import Container, Iterable, Iterator, MutableMapping, Sequence

@@ -1,4 +1,9 @@
-"""The standard's Gradient operator, which loading expands. Importing the module registers it."""
+"""The standard's Gradient operator, which loading expands. Importing the module registers it.
+
+The operator names a value `y` of the graph and the values `xs` to differentiate with respect to,
+and its inputs give the point. If those are the model's own inputs and weights, it is `grad` of the
+`y` that is already loaded. Otherwise the nodes before `y` are imported again, on its inputs.
+"""
 
 from collections import ChainMap
 from collections.abc import Container, Sequence

@@ -1,4 +1,9 @@
-"""og.vmap: trace a function on a placeholder for one item, and then batch the traced graph."""
+"""og.vmap: trace a function on a placeholder for one item, and then batch the traced graph.
+
+The function runs once, and sees the shapes of one item, so it may take derivatives. Batching then
+gives a new first axis to each node that depends on an item. Random numbers that the function draws
+depend on none, and would be shared. They are drawn anew for each item instead.
+"""
 
 import functools
 from collections.abc import Callable

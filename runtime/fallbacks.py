@@ -1,4 +1,10 @@
-"""The nodes that a GPU provider leaves to the CPU, without those that belong there."""
+"""The nodes that a GPU provider leaves to the CPU, without those that belong there.
+
+The answer comes from the model's nodes and types, and a function that says why the provider refuses
+a node, so it needs no GPU. Two kinds are not reported: what follows from initializers alone, which
+ONNX Runtime computes once at loading, and arithmetic on sizes, which it keeps on the CPU on
+purpose.
+"""
 
 import math
 from collections.abc import Callable, Iterator

@@ -1,4 +1,9 @@
-"""Finding ONNX Runtime, and choosing the provider that a model runs on."""
+"""Finding ONNX Runtime, and choosing the provider that a model runs on.
+
+A provider that ONNX Runtime lists may still fail to start, and the runtime may then only print a
+message and use the CPU. So a GPU provider is first tried on a model of one node. If that fails,
+asking for it by name is an error with the reason, and only "auto" goes on with the CPU.
+"""
 
 import contextlib
 import functools

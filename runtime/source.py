@@ -1,4 +1,9 @@
-"""A model in the form that ONNX Runtime loads, and that a Session pickles."""
+"""A model in the form that ONNX Runtime loads, and that a Session pickles.
+
+A Source stands for one version of a model, even if its path is saved over later: it holds the
+bytes, or keeps the file open. A pickle has the model's bytes, and only checksums of any external
+data. Unpickling finds that data by its path, and refuses it if it has changed.
+"""
 
 import functools
 import os

@@ -1,4 +1,9 @@
-"""A feed as CSV or TSV: numbers, under one row of column names at most."""
+"""A feed as CSV or TSV: numbers, under one row of column names at most.
+
+A file that can be read in two ways is refused, since a wrong guess would go unnoticed. In
+`1.234;5.678` the points may group thousands, and a first row of `0,1,2` above decimals may be the
+header that pandas gives to unnamed columns.
+"""
 
 import csv
 import io

@@ -1,4 +1,10 @@
-"""A stage as a function that PyTorch's autograd can differentiate, to any order."""
+"""Running an exported model as a function that PyTorch's autograd can differentiate, to any order.
+
+A *stage* (`runtime/stages.py`) is a model whose run also returns the residuals for its derivative.
+`forward` runs one and saves those. `backward` applies the same autograd.Function to the stage that
+is the derivative, so with `create_graph=True` PyTorch records that call too, and can differentiate
+it again.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Capturing what a module asks of autograd, and what would leave no trace in PyTorch's program."""
+"""Capturing what a module asks of autograd, and what would leave no trace in PyTorch's program.
+
+`torch.export` records values, and drops the `backward` method of an autograd.Function. So during
+capture each Function's `forward` is patched to run `backward` too, on placeholder cotangents, and
+an operator of `_steering.py` ties that trace to the result. Backward hooks are refused.
+"""
 
 import inspect
 from collections.abc import Callable, Iterator

@@ -1,4 +1,10 @@
-"""Keeping `detach` and `no_grad` in a captured program, from which PyTorch would drop them."""
+"""Keeping `detach` and `no_grad` in a captured program, from which PyTorch would drop them.
+
+Each becomes an operator of our own, which the exporter keeps and which loads as `stop_gradient`.
+Writes in place are the hard case, since `x.detach()` shares its memory with `x`. After
+`x.detach().add_(1)`, `x` has a new value and its old derivative. So such a write is followed by
+`passing(new, old)`, which has the value of `new` and the derivatives of `old`.
+"""
 
 import operator
 from typing import Any

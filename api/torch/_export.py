@@ -1,4 +1,9 @@
-"""A PyTorch module as an ONNX file that has the module's derivatives."""
+"""A PyTorch module as an ONNX file that has the module's derivatives.
+
+PyTorch's exporter writes a draft into a scratch folder, with a placeholder node for each operator
+that we translate ourselves. Loading the draft builds our functions in their places. The Graph is
+compared with the module on the example inputs, and our own export then writes the file.
+"""
 
 import copy
 import importlib.util

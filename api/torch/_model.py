@@ -1,4 +1,9 @@
-"""The model behind a Module, and all that it takes from `onnxgrad.train`."""
+"""The model behind a Module, and all that it takes from `onnxgrad.train`.
+
+PyTorch owns the parameters and changes them between calls, so the model takes them as inputs, as it
+does the running statistics and the factors of any LoRA. They are chosen by the same code as for a
+training step. `write` puts their present numbers back into the model's own file.
+"""
 
 import functools
 from collections.abc import Mapping

@@ -1,4 +1,10 @@
-"""Operators that change a derivative and no value. They stand for what autograd does."""
+"""Operators that change a derivative and no value. They stand for what autograd does.
+
+Each is registered with PyTorch as a copy of its first argument, so that capture keeps it, and gets
+its meaning when the draft is loaded. A custom `backward` is kept if it is linear in the cotangents
+and its factors have no derivative, as in gradient reversal. Its transpose is then the JVP. Any
+other gives a warning, and a file that refuses a derivative there.
+"""
 
 import warnings
 

@@ -1,4 +1,9 @@
-"""The step file and the state file."""
+"""The step file and the state file.
+
+The step is an ONNX model that maps each input `X` of the state to an output `next/X`. The state is
+a safetensors file with an array for each of those inputs. Both hold JSON under one metadata key,
+with a fingerprint of the model by which a state of another model is refused.
+"""
 
 import json
 import math

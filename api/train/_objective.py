@@ -1,4 +1,9 @@
-"""From a loss, or its name, to the number that a step minimises."""
+"""From a loss, or its name, to the number that a step minimises.
+
+A loss that is given by name adds an input for its target. The cross-entropies take logits, so for a
+model that ends in a softmax or a sigmoid they are given the value before it. A loss that does not
+fit that ending, such as `cross_entropy` after a sigmoid, is refused.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias

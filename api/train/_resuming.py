@@ -1,4 +1,9 @@
-"""Fitting a saved state to a step, which may have other settings or a later format."""
+"""Fitting a saved state to a step, which may have other options or a later format.
+
+A state fits if it has the model's fingerprint and exactly the step's arrays. One that was saved
+right after an update holds no pending gradients, so it suits a step with any `accumulate`. Format 1
+did not count updates. Their number is worked out from the steps and from Adam's sums.
+"""
 
 import math
 import os

@@ -1,4 +1,10 @@
-"""What training-mode BatchNormalization makes of its running statistics, also in loops."""
+"""What training-mode BatchNormalization makes of its running statistics, also in loops.
+
+In ONNX the new mean and variance are outputs of the node, which the loss does not use. This pass
+finds them for the step to store. Inside an If or a Loop they are out of reach, so that node is
+built again with them as further results or state. A layer that is called twice updates its
+statistics twice, as in PyTorch.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 

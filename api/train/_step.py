@@ -1,4 +1,10 @@
-"""From a model and a loss to one file that takes a batch and a state to the next state."""
+"""From a model and a loss to one file that takes a batch and a state to the next state.
+
+The file holds the forward pass, the gradient and the optimizer's update as one function, so an
+engine needs no support for training to run it. What changes is the *state*: the trained weights,
+running statistics, and the optimizer's sums and counters. Each is an input `X` with an output
+`next/X`, which the caller feeds back. Frozen weights stay initializers.
+"""
 
 import os
 from collections.abc import Mapping, Sequence

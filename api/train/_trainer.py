@@ -1,4 +1,9 @@
-"""A driver for a step file."""
+"""A driver for a step file.
+
+The Trainer keeps two sets of the state's arrays in the provider's memory. A step takes one and
+writes into the other, and they trade places only if it succeeds, so a failed step changes nothing.
+`in_place` gives that up for the optimizer's sums, of which it keeps one set.
+"""
 
 import functools
 import math

@@ -1,4 +1,10 @@
-"""What a step does with its gradients: average, clip, update, and keep only a finite result."""
+"""What a step does with its gradients: average, clip, update, and keep only a finite result.
+
+All of it is built into the graph. A step whose loss or next state is not finite returns the old
+state. Testing every new number would cost as much as the update, so the step first bounds the
+change by norms. An If takes the branch with the tests only where that bound is too large, or the
+loss or the reported norm is not finite.
+"""
 
 import functools
 import math

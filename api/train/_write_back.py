@@ -1,4 +1,9 @@
-"""Putting trained weights into a model file, and changing nothing else."""
+"""Putting trained weights into a model file, and changing nothing else.
+
+The file may be the one that the step was made from, another export of the same weights, or one that
+was written here before. The step records digests of its model's nodes and first weights, by which
+each weight is found again. If the file does not match, nothing is written.
+"""
 
 import json
 import os

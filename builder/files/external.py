@@ -1,4 +1,10 @@
-"""External data: weights that stay in their file until they are written or asked for."""
+"""External data: weights that stay in their file until they are written or asked for.
+
+Loading notes only each tensor's file, offset and length. The first few files are kept open, except
+on Windows, so that a Graph still has its weights after a save has replaced them. Each read compares
+the file's inode, size and time of change with those at loading, and fails if they differ. A
+location outside the model's folder is refused.
+"""
 
 import itertools
 import os

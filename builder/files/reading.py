@@ -1,4 +1,9 @@
-"""From a path, bytes or a ModelProto to a model and the storage of its weights."""
+"""From a path, bytes or a ModelProto to a model and the storage of its weights.
+
+Parsing a whole file with protobuf would copy every weight. So the raw data of the main graph's
+initializers is cut out of the bytes first, and only the rest is parsed. Those weights stay views of
+the one buffer that the file was read into.
+"""
 
 import math
 import os

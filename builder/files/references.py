@@ -1,4 +1,9 @@
-"""Which external data the models in a folder refer to, found without reading their weights."""
+"""Which external data the models in a folder refer to, found without reading their weights.
+
+A save must know this before it replaces or removes a data file. The model is not parsed: its fields
+are walked by their lengths, large weights are skipped, and the rest is searched for the bytes with
+which protobuf writes a `location` entry.
+"""
 
 import os
 import re

@@ -1,4 +1,9 @@
-"""Where the numbers of a weight or a constant are kept."""
+"""Where the numbers of a weight or a constant are kept.
+
+A `Storage` knows its dtype and shape without decoding any numbers. `array` gives those to code that
+computes with them, and `chunks` gives the raw bytes to code that writes or hashes them. So a weight
+can pass from one file to another without ever becoming an array.
+"""
 
 import math
 import sys

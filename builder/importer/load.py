@@ -1,4 +1,9 @@
-"""Loading a model as a Graph."""
+"""Loading a model as a Graph.
+
+Local functions are inlined, the nodes are sorted, and each is decomposed into primitives by its
+operator's importer. On the way, two sizes of the inputs may turn out to be one (`size_names.py`).
+The nodes so far were built on two sizes, so the Graph is then built again from the start.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,4 +1,10 @@
-"""Putting back the function that a mark stands for, in place of the steps that compute it."""
+"""Putting back the function that a mark stands for, in place of the steps that compute it.
+
+ONNX has no operator for `stop_gradient` or for a linear solve. Export writes standard nodes, and a
+*mark* in their metadata that names the function and its operands. Loading puts the function back,
+so that it has its own derivative and not that of the steps. A mark that is not understood leaves
+the steps in place. A custom gradient cannot be restored, so a derivative through it is refused.
+"""
 
 from collections.abc import Iterable, Sequence
 

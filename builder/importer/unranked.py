@@ -1,4 +1,10 @@
-"""Operators on tensors of unknown rank, which work on their elements as a row or a matrix."""
+"""Operators on tensors of unknown rank, which work on their elements as a row or a matrix.
+
+Most rules need a rank, but many operators do the same at every rank. The node is kept to give the
+shape at run time, and its values are computed again on flattened operands and reshaped to that. An
+operator that only moves elements, such as Transpose, is run on their positions 0, 1, 2 and so on.
+Its result is then the index of a gather, which has a derivative.
+"""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,10 @@
-"""Decompositions of matrices, and the functions that follow from them, as in NumPy and SciPy."""
+"""Decompositions of matrices, and the functions that follow from them, as in NumPy and SciPy.
+
+`eigh`, `svd`, `qr` and least squares are primitives with derivatives of their own, and this module
+gives them NumPy's arguments. `expm` is not. It halves the matrix until its norm is at most 0.5,
+sums Taylor's series in float64, and squares the result in a loop. Those steps are what is
+differentiated.
+"""
 
 import math
 from typing import Any, NamedTuple

@@ -1,4 +1,9 @@
-"""Einstein summation, as diagonals, sums and matrix products."""
+"""Einstein summation, as diagonals, sums and matrix products.
+
+So it needs no derivative of its own. A letter that repeats in one operand is a diagonal. Then two
+operands at a time become one batched MatMul, or a plain product if they sum over no common letter.
+The pair with the smallest result goes first, and for that choice a dynamic size counts as 64.
+"""
 
 import itertools
 import math

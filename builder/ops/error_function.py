@@ -1,4 +1,9 @@
-"""The complementary error function, for which ONNX has no operator."""
+"""The complementary error function, for which ONNX has no operator.
+
+`1 - erf(x)` cancels in the tail, and is 0 in float32 from about x = 4. So the value is
+`exp(-x * x)` times a smooth factor, which a polynomial fits at Chebyshev's points. The derivatives
+are not those of the fit: a Surrogate node takes them from `-erf(x)`.
+"""
 
 import functools
 import math

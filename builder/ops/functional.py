@@ -1,4 +1,10 @@
-"""cond, while_loop and scan: control flow from the user's functions, on nested structures."""
+"""cond, while_loop and scan: control flow from the user's functions, on nested structures.
+
+The functions are traced into the bodies of If and Loop. A state may start as a Python number, whose
+dtype shows only once a step has been traced: in `scan(lambda s, x: (s + x, s), 0, xs)` the 0 must
+take the dtype of `xs`. The loop is then traced again from the converted start, so a function may be
+called more than once.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,4 +1,10 @@
-"""Reading and writing elements by index."""
+"""Reading and writing elements by index.
+
+All of it is built on three gathers and the scatter-adds that are their adjoints. Overwriting is no
+primitive. An integer scatter first finds the last index that names each place, and `where` then
+chooses between that update and the old value. So with repeated indices the result is always the
+same, and only the update that wins has a derivative.
+"""
 
 import functools
 from collections.abc import Sequence

@@ -1,4 +1,10 @@
-"""Slicing, padding and splitting."""
+"""Slicing, padding and splitting.
+
+The Slice primitive takes a start, a length and a positive static step, all within bounds, and Pad
+is its adjoint. Python's negative and clamped bounds are turned into that form here, by arithmetic
+on sizes. A negative step flips the axis first. A dynamic step is a gather, and so is padding in any
+mode but "constant".
+"""
 
 import math
 from collections.abc import Mapping, Sequence

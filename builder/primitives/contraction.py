@@ -1,4 +1,9 @@
-"""Matrix products, the three bilinear forms of convolution, and the Fourier transform."""
+"""Matrix products, the three bilinear forms of convolution, and the Fourier transform.
+
+`sum(ct * Conv(x, w))` is linear in each of `ct`, `x` and `w`. Its gradients with respect to them
+are Conv, ConvInput and ConvKernel. So the transposes of each of the three are the other two, and no
+order of derivative needs a further primitive.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -1,4 +1,10 @@
-"""Which tensors some sources reach: with a derivative, or in any way at all."""
+"""Which tensors some sources reach: with a derivative, or in any way at all.
+
+A tensor is *active* if it depends on a source, and only active nodes need a derivative. What counts
+as depending is a parameter: `x[argmax(z)]` has no derivative with respect to `z`, but its value
+depends on `z`, which matters to `vmap`. In a loop, one part of the state may make another active a
+step later, so the body is walked until nothing changes.
+"""
 
 from collections.abc import Callable, Container, Iterable, Sequence
 from itertools import compress

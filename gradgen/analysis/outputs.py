@@ -1,4 +1,10 @@
-"""What a model's outputs are: logits, probabilities or values, and which continue a cache."""
+"""What a model's outputs are: logits, probabilities or values, and which continue a cache.
+
+ONNX does not say, and a loss or an explanation must know. So the last steps before an output are
+matched against softmax, log-softmax and sigmoid, also where an exporter has written them out, as in
+`exp(x) / sum(exp(x))`. A match gives the logits and, for a softmax, the axis of the classes. Any
+other value counts as logits only by its name, or if another output is its softmax or argmax.
+"""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, TypeAlias

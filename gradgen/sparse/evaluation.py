@@ -1,4 +1,10 @@
-"""Primitives in NumPy, for the indices and masks that follow from constants alone."""
+"""Primitives in NumPy, for the indices and masks that follow from constants alone.
+
+A sparsity pattern is fixed before the model runs. If NumPy and the runtime rounded `floor(exp(c))`
+differently, it would hold the wrong index. So only what every runtime computes alike is evaluated,
+such as integers, comparisons and the arithmetic that IEEE 754 fixes. The rest counts as unknown,
+which can only add entries to the pattern.
+"""
 
 import itertools
 from collections.abc import Sequence

@@ -1,4 +1,10 @@
-"""sparse_jacobian and sparse_hessian."""
+"""sparse_jacobian and sparse_hessian.
+
+The function is linearized, and the pattern of that linear graph is found while it is built. Columns
+that share no row get one colour, and one JVP along their sum gives all their entries: a tridiagonal
+Jacobian takes three, whatever its size. Rows are coloured likewise for reverse mode. A Hessian is
+the Jacobian of the gradient, and its symmetry saves colours.
+"""
 
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, overload

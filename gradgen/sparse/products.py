@@ -1,4 +1,9 @@
-"""The entries of a sparse matrix, read from one product with the linear graph for each colour."""
+"""The entries of a sparse matrix, read from one product with the linear graph for each colour.
+
+The seed of a colour is 1 at that colour's columns and 0 elsewhere. The linear graph is batched over
+the seeds, or its transpose if rows were coloured, and the results are laid end to end. Each entry
+of the matrix then lies at a place that is known in advance, so one gather gives them all.
+"""
 
 import functools
 import math

@@ -1,4 +1,10 @@
-"""Passing patterns along a linear graph, and through its branches and loops."""
+"""Passing patterns along a linear graph, and through its branches and loops.
+
+This is forward mode on sets: each element of a tangent carries the elements of the seed that it can
+depend on. An If whose condition is unknown gives the union of its branches. A loop is followed step
+by step, until it ends or its patterns stop changing. If its number of steps is unknown, the
+patterns of all steps are united.
+"""
 
 import contextlib
 import math

@@ -1,4 +1,9 @@
-"""Losses that subtract two terms whose derivatives cancel where the prediction is confident."""
+"""Losses that subtract two terms whose derivatives cancel where the prediction is confident.
+
+The derivative of `logsumexp(x) - x[label]` at the label is `p - 1`, which rounds to 0 once the
+probability p is close to 1. The replacement goes through `log_softmax`. Binary cross-entropies
+become a weighted sum of `softplus(x)` and `softplus(-x)`, whose derivatives need no subtraction.
+"""
 
 from collections.abc import Callable
 

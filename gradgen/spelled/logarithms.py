@@ -1,4 +1,10 @@
-"""Logarithms of what underflows or overflows long before they do."""
+"""Logarithms of what underflows or overflows long before they do.
+
+`log(sigmoid(x))` at x = -200 has the derivative 1, but in float32 the sigmoid is 0 and the chain
+rule divides by it. So the logarithm is moved inwards: products become sums, sums become
+`logsumexp`, and this example becomes `-softplus(-x)`. Other patterns mend the derivative at the tie
+of a `logaddexp` that is written with `abs`.
+"""
 
 import math
 

@@ -1,4 +1,10 @@
-"""Lengths at 0: the root of a sum of squares has a kink there, and a length's square has none."""
+"""Lengths at 0: the root of a sum of squares has a kink there, and a length's square has none.
+
+At x = 0 the chain rule for `sqrt(sum(x * x))` gives `inf * 0`. The replacement gives the gradient
+0, which is the subgradient of least norm, and leaves the second derivative NaN. `norm(x) ** 2` and
+`abs(x) * abs(x)` are smooth, but step by step they lose their curvature at 0. There they take their
+derivatives from the sum of squares itself.
+"""
 
 import functools
 from collections.abc import Callable, Iterator

@@ -1,4 +1,11 @@
-"""The table of patterns, and the pass that puts their replacements into a list of nodes."""
+"""The table of patterns, and the pass that puts their replacements into a list of nodes.
+
+The pass runs before linearization, and changes only the list of nodes that is differentiated. A
+`@statement` pattern returns a replacement whose tangent the matched result takes over. An
+`@accurate_value` pattern returns the same value with less rounding error, for the derivatives that
+use it. A replacement may skip intermediate values. A Bypass node records those, so that a later
+derivative with respect to one of them is refused.
+"""
 
 import functools
 from collections.abc import Callable, Container, Iterable, Sequence

@@ -1,4 +1,9 @@
-"""Functions that saturate, where a difference from the limit cancels: GELU, Mish and their kin."""
+"""Functions that saturate, where a difference from the limit cancels: GELU, Mish and their kin.
+
+In float32, `1 + tanh(z)` is 0 at z = -10, where it should be 4e-9. That hardly matters to the
+model's value, but a derivative that has it as a factor loses all its digits. The patterns give the
+derivative a form that does not cancel, here `2 * sigmoid(2 * z)`.
+"""
 
 from ...builder import ops
 from ...builder import primitives as P

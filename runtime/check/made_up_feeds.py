@@ -1,4 +1,9 @@
-"""Feeds for a check: made up where there are none, and at a second size where sizes are dynamic."""
+"""Feeds for a check: made up where there are none, and at a second size where sizes are dynamic.
+
+A file does not say which feeds are valid: a logarithm needs positive numbers, an index small ones,
+and a network that halves its image a large one. So sizes and ranges are tried in turn, until a
+trial run accepts them. The second size shows a derivative that is right at one size only.
+"""
 
 import functools
 import math

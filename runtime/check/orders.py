@@ -1,4 +1,10 @@
-"""The derivatives that a check runs: each order, in its own dtypes and in float64."""
+"""The derivatives that a check runs: each order, in its own dtypes and in float64.
+
+Each order is a JVP and a gradient of the gradient below it, so finite differences are only ever of
+first order. It is built on the model and on the model's float64 copy, the *twin*. Directions,
+cotangents and the shift of `x` are inputs, so one export serves every step and every point. Since
+`x` is moved by adding a shift, it may be a weight or an intermediate value too.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress

@@ -1,4 +1,10 @@
-"""Judging one order after another at one set of feeds."""
+"""Judging one order after another at one set of feeds.
+
+Each order faces three tests. The JVP along a random direction v must match finite differences of
+the order below. The gradient from a random cotangent u must satisfy `<u, J v> = <Jᵀ u, v>`. Both
+are in float64, and last the model in its own dtypes must agree with float64 as far as rounding
+allows. On a kink the derivative is a convention, so a point beside it is judged instead.
+"""
 
 import functools
 import math

@@ -1,4 +1,9 @@
-"""The exported models of a check. They share one copy of each large weight."""
+"""The exported models of a check. They share one copy of each large weight.
+
+A check has several sessions for each order, and each would hold all the weights in float64. So
+large weights become inputs, and every session is fed the same arrays. A model that is run in its
+own dtypes keeps its initializers, so that ONNX Runtime optimises it as it would a user's.
+"""
 
 import math
 import weakref

@@ -1,4 +1,10 @@
-"""How much a graph should round, found by giving each of its operations an error."""
+"""How much a graph should round, found by giving each of its operations an error.
+
+No fixed tolerance suits both a short sum and a deep network in float16. So where the model differs
+much from float64, its float64 copy is run with each rounding operation's result disturbed by about
+the precision of its own dtype. How far that moves the outputs, times a margin, is how far the real
+model may be off.
+"""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence

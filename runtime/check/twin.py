@@ -1,4 +1,9 @@
-"""The *twin* of a graph: a copy in float64, on which finite differences are sharp."""
+"""The *twin* of a graph: a copy in float64, on which finite differences are sharp.
+
+Only what depends on `x` is built again, and the rest is shared with the model. A shift is added to
+each `x`, and the check moves `x` by feeding that. On the way the copy notes what the check must
+allow for: kinks, random numbers, while loops, and operators that stay in a narrower dtype.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias

@@ -1,4 +1,9 @@
-"""og.debug: run a gradient as users do, and look inside it."""
+"""og.debug: run a gradient as users do, and look inside it.
+
+The gradient first runs as one exported model, with ONNX Runtime's usual optimisations. If a result
+is not finite, the same model runs node by node to find the cause (`tracing.py`). Otherwise the
+gradient is taken again with respect to each layer's result, and its norms are reported.
+"""
 
 import functools
 import math

@@ -1,4 +1,10 @@
-"""Which columns feed which inputs of the step, and the batches that they make."""
+"""Which columns feed which inputs of the step, and the batches that they make.
+
+An input takes the columns that `--column` names, or else the column of its own name. Failing that,
+token ids come from a column of texts, and an image from the only column of pictures. A vector `x`
+comes from `x0`, `x1` and so on or, if no other input is left, from all unused columns of numbers.
+Such a guess must give exactly as many numbers as the input takes.
+"""
 
 import re
 from collections.abc import Callable, Mapping, Sequence

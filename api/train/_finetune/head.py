@@ -1,4 +1,10 @@
-"""Giving a model's file a new last layer, and leaving the rest of it as it is."""
+"""Giving a model's file a new last layer, and leaving the rest of it as it is.
+
+The file's own nodes are edited, and nothing is exported again. The last linear layer is replaced,
+and the biases and reshapes after it get the new number of classes. If another computed value joins
+its result, as in a residual block, it is no classifier. The model is then taken for an encoder, and
+a new output is added on its features, averaged over any tokens.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,4 +1,10 @@
-"""Epochs, validation, checkpoints and the choice of the best weights."""
+"""Epochs, validation, checkpoints and the choice of the best weights.
+
+A resumed run sees the same batches as an unbroken one: the order of the rows follows from the seed
+and the epoch alone, and the checkpoint counts the steps. After an epoch the checkpoint is written
+first. The model, the history and the chart follow from it, so a run that is killed in between
+writes them when it resumes.
+"""
 
 import json
 import math

@@ -1,4 +1,9 @@
-"""The data as rows with named columns, which are read a few at a time."""
+"""The data as rows with named columns, which are read a few at a time.
+
+Arrays, tables, PyTorch Datasets and folders of pictures all become a `Rows`, whose `take` gives the
+cells at some indices. Code that meets a bad cell raises a `CellError` with its position in the
+batch, and `Rows.naming` turns that into a message with the row or the picture's path.
+"""
 
 import csv
 import glob

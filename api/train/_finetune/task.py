@@ -1,4 +1,10 @@
-"""What is trained for: the loss of a batch, and what validation counts."""
+"""What is trained for: the loss of a batch, and what validation counts.
+
+Each loss is a mean, and comes with the count of what it averages, such as the tokens that are no
+padding. An epoch's loss weighs the batches by those counts. A model that was exported with a fixed
+batch size still takes any batch: the rows are cut into groups of that size, `vmap` runs the model
+on each, and the copies that fill up the last group are dropped before the loss.
+"""
 
 import functools
 import math

@@ -1,4 +1,9 @@
-"""Learning to give the outputs of another model."""
+"""Learning to give the outputs of another model.
+
+This is distillation. The teacher runs on each batch in a session of its own, and its outputs are
+fed to the step as targets. By default, softmaxes and a language model's logits are compared by
+their Kullback-Leibler divergence, and other outputs by their mean squared error.
+"""
 
 import functools
 from collections.abc import Callable, Mapping

@@ -1,4 +1,10 @@
-"""Texts and chats as tokens, and which of those a language model is to learn."""
+"""Texts and chats as tokens, and which of those a language model is to learn.
+
+In a chat only the assistant's answers are learned, and of a prompt and a completion only the
+completion. The other tokens get the label -100. A chat template does not have to mark the answers,
+so each is found by rendering the chat without it and with it. The tokens whose characters lie
+between those two ends count.
+"""
 
 import json
 import os

@@ -1,4 +1,10 @@
-"""Writing adapters under the modules that peft will find, or refusing where there are none."""
+"""Writing adapters under the modules that peft will find, or refusing where there are none.
+
+peft finds a layer by its path in the PyTorch model, which an ONNX file keeps only in the names of
+its weights and nodes. `peft_notes` works the paths out when the step is made, and notes why a layer
+has none. onnxruntime-genai's builder also renames and packs layers. That is undone by the model's
+type: an adapter of `qkv_proj` may become three that share one A.
+"""
 
 import json
 import re

@@ -1,4 +1,9 @@
-"""Putting trained adapters into the model's own file."""
+"""Putting trained adapters into the model's own file.
+
+An adapter is merged into its layer's matrix, as `W + alpha / rank * B @ A`, if that matrix holds
+floats and no other layer uses it. A quantised matrix would round the change, and a tied one would
+pass it on to the other layer. There the adapter becomes nodes beside the layer.
+"""
 
 import re
 from collections import defaultdict

@@ -1,4 +1,10 @@
-"""If, Loop and Scan. A sequence crosses a branch or a step as the tensors that it holds."""
+"""If, Loop and Scan. A sequence crosses a branch or a step as the tensors that it holds.
+
+The primitives differentiate only tensors, so a sequence is passed as its padded rows and their
+lengths, and put together again on the other side. A body that only appends to a sequence would then
+copy all its items in each step. Where the new items keep one shape, they become stacked outputs of
+the loop instead.
+"""
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 

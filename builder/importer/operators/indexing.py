@@ -1,4 +1,9 @@
-"""Operators that read or write by index."""
+"""Operators that read or write by index.
+
+The primitives only gather and scatter-add, which are linear, and the other scatters are built from
+them. Of several writes to one place the last wins, and only it has a derivative. In a maximum or a
+minimum, ties share the derivative evenly. A product never divides, so it is exact at zeros.
+"""
 
 from ... import ops
 from ... import primitives as P

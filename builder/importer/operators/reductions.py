@@ -1,4 +1,9 @@
-"""Reductions, running sums and softmax. Axes may come at run time."""
+"""Reductions, running sums and softmax. Axes may come at run time.
+
+The primitives take only static axes. For axes that are fed, each axis of size n is reshaped to
+`[n, 1]` if it is kept and to `[1, n]` if it is reduced, and the second of each pair is always
+reduced. For a running sum, the tensor is reshaped to `[before, axis, after]`.
+"""
 
 from collections.abc import Callable, Sequence
 

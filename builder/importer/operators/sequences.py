@@ -1,4 +1,10 @@
-"""The Sequence and Optional operators."""
+"""The Sequence and Optional operators.
+
+A sequence has no derivative, but the tensors in it do. So loading keeps track of what each holds: a
+Python tuple of Tensors (`Listed`), or the padded rows of one Tensor (`Stacked`), whose number may
+be dynamic. SequenceAt then picks from the tuple or gathers a row. A sequence that is an input of
+the model has no known contents, and no derivative passes through it.
+"""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,10 @@
-"""The linear layers and convolutions of a graph, under the names of the modules that they were."""
+"""The linear layers and convolutions of a graph, under the names of the modules that they were.
+
+LoRA and a new head ask for layers such as `q_proj`, and a file has only nodes. A `Product` is one
+node that applies a stored matrix or kernel, perhaps transposed or quantised. A `Layer` is all the
+products of one module, whose name comes from that of the weight or the node. Where one matrix packs
+queries, keys and values, each third is listed too, as a range of its columns.
+"""
 
 import re
 from collections import defaultdict

@@ -1,4 +1,11 @@
-"""What the nodes that use an array make of it."""
+"""What the nodes that use an array make of it.
+
+A file stores parameters and fixed numbers alike, and their use tells them apart. A factor of a
+matrix product or a convolution is a "matrix", and a table whose rows are gathered an "embedding". A
+"vector" is added after such a layer, or scales a normalised value. BatchNormalization's mean and
+variance are each a "statistic". A "setting" is a number that configures an operator and is not
+learned, such as the scales of a Resize.
+"""
 
 import re
 from collections import defaultdict

@@ -1,4 +1,9 @@
-"""Sizes as they are when there are two samples or more. Fewer cannot mix."""
+"""Sizes as they are when there are two samples or more. Fewer cannot mix.
+
+The proof that samples are independent compares symbolic sizes, so it needs them in their simplest
+form. With n samples and n >= 2, the broadcast of n and m is n, and `min(n, 2)` is 2. Sizes that
+must be equal for a run to succeed are learned on the way, and replaced by one another.
+"""
 
 import math
 

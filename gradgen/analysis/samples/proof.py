@@ -1,4 +1,11 @@
-"""Following the samples from dx to dy, through branches and loops, and the verdict."""
+"""Following the samples from dx to dy, through branches and loops, and the verdict.
+
+`batched=True` seeds all samples at once, which is right only if row i of the tangent `dy` depends
+on row i of `dx` alone. The proof walks the linear graph between them, and gives each tangent a
+state that says which sample its elements come from (`states.py`). A loop is walked until its states
+stop changing. It ends in a proof, at a node that plainly mixes samples, or in a doubt, which
+`batched="assumed"` lets pass.
+"""
 
 from collections.abc import Sequence
 

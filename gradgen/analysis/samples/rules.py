@@ -1,4 +1,10 @@
-"""What each linear primitive does to the samples."""
+"""What each linear primitive does to the samples.
+
+Most primitives only carry the samples' axis along, which their `kept_axes` tells. The rules here
+are for those that work along it. A slice, a pad or a flip renumbers the rows: in `dx[1:]`, row i is
+from sample i + 1. A gather keeps them if its index counts 0, 1, 2 and so on, and a sum mixes them.
+Whatever no rule covers is `Lost`, and never taken for independent.
+"""
 
 import numpy as np
 

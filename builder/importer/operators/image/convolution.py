@@ -1,4 +1,9 @@
-"""Convolution and its transpose."""
+"""Convolution and its transpose.
+
+ConvTranspose is imported as ConvInput, the adjoint of Conv with respect to its image, so it needs
+no derivative of its own. Both primitives hold only static margins of 0 or more. Any other margin,
+as from `auto_pad` on a dynamic size, becomes a separate pad or crop.
+"""
 
 from .... import ops
 from .... import primitives as P

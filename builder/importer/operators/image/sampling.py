@@ -1,4 +1,10 @@
-"""Reading an image between its pixels."""
+"""Reading an image between its pixels.
+
+A *tap* is a pixel near a coordinate, with its weight. In linear mode the coordinate 2.25 has the
+taps 2 and 3, with the weights 0.75 and 0.25. The result is a gather of those pixels times their
+weights, so the derivative reaches the image through the gather and the coordinate through the
+weights.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -1,4 +1,9 @@
-"""Operators that read an image at coordinates: grids, regions and deformed kernels."""
+"""Operators that read an image at coordinates: grids, regions and deformed kernels.
+
+Each works out its coordinates, and takes the pixels around them as `sampling.py` does. Regions
+differ in size and tensors cannot, so all regions get as many samples as the largest needs. The
+spare ones have a weight of 0 in a mean, and repeat another sample in a maximum.
+"""
 
 from .... import ops
 from .... import primitives as P

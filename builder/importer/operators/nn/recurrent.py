@@ -1,4 +1,9 @@
-"""RNN, GRU and LSTM, as one scan for each direction."""
+"""RNN, GRU and LSTM, as one scan for each direction.
+
+Each operator defines only its cell, and its derivatives are those of the loop. The product with the
+input weights is taken for all steps at once, before the loop. A sequence that is shorter than the
+others keeps its state through the remaining steps, and gives zeros there.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
