@@ -1,7 +1,8 @@
 """Cheaper gradients for the largest tensors of a step: attention's weights and the logits.
 
-A step is differentiated once, and in its weights alone. So these forms may hide an intermediate
-value, and take their derivative from a twin that is right to first order only.
+A step is differentiated once, and with respect to its weights alone. So these forms may hide an
+intermediate value, and take their derivative from a second formula that is right to first order
+only.
 """
 
 from collections.abc import Sequence

@@ -227,7 +227,8 @@ def save_step(
     Args:
         model: a Graph, or anything that `og.load` takes.
         loss: a Tensor of that Graph with one element, or "mse", "l1", "cross_entropy",
-            "binary_cross_entropy" or "causal_lm", which compare `of` with a new input, `target`.
+            "binary_cross_entropy", "causal_lm" or "ctc", which compare `of` with a new input,
+            `target`.
         trainable: names, globs, weights or `LoRA`s. A glob leaves alone what is no parameter, and
             the result lists that as `skipped`.
         optimizer: `SGD`, `Adam` or `AdamW`. The default is `Adam()`.
@@ -238,7 +239,7 @@ def save_step(
         total_steps: after that it falls along a cosine, to 0 at this many updates.
         recompute: saves memory by computing activations again in the backward pass.
         of: the prediction for a named loss. The default is the model's only float output.
-        class_axis: the axis of the classes for "cross_entropy".
+        class_axis: the axis of the classes for "cross_entropy" and "ctc".
         outputs: more outputs, computed with the weights from before the update.
         target: as in `og.save`.
 

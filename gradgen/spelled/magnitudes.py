@@ -134,7 +134,7 @@ class _Squares:
         return [self._is_steep(exponent), *is_even]
 
     def _is_steep(self, degree: Tensor | int) -> Tensor:
-        """Whether the root of such a power has a finite slope."""
+        """Whether the root of such a power has a finite derivative."""
         return self._root * degree >= _ALMOST_ONE
 
 

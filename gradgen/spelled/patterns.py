@@ -126,11 +126,11 @@ class Scan(Matcher):
         return False
 
     def forget(self) -> None:
-        """For a statement that holds whatever takes the place of what was looked behind."""
+        """For a replacement that holds whatever takes the place of what was looked behind."""
         self.opened, self._views = {}, {}
 
     def skipped(self, stated: Tensor, older: Container[Tensor]) -> list[Tensor]:
-        """What the running pattern has looked behind, and its statement does not read."""
+        """What the running pattern has looked behind, and its replacement does not use."""
         stop = _Unopened(older, self.opened)
         read = {x for node in ancestors([stated], stop) for x in node.outputs}
         return [x for x in self.opened if x in self.active and x not in read]
@@ -165,7 +165,7 @@ def number(x: Tensor) -> float | None:
 
 
 def again(y: Tensor) -> Tensor:
-    """y with the derivative of its own node, to which a statement can add what that misses."""
+    """y with the derivative of its own node, to which a replacement can add what that misses."""
     return widened_as(y, reapply(y.node, y.node.inputs)[0])
 
 
@@ -245,7 +245,7 @@ def restated(
     stop: Container[Tensor],
     order: int,
 ) -> list[Node]:
-    """The active nodes, with a statement in place of the last node of each spelled-out function."""
+    """The active nodes, with a replacement for the last node of each spelled-out function."""
     present = {node.op for node in nodes}
     statements, values = _STATEMENTS.among(present), _VALUES.among(present)
     if not statements and not values:

@@ -44,7 +44,7 @@ _COARSEST = 1e-3
 
 
 class Function(NamedTuple):
-    """What is known of the function whose slopes are judged."""
+    """What is known of the function whose derivatives are judged."""
 
     along: Along
     # Its values at the step 0.
@@ -175,7 +175,7 @@ def _rung(function: Function, step: float, pending: Array | slice) -> _Rung:
 
 
 def has_slopes(function: Function) -> bool:
-    """Whether every finite value has one finite slope, the same to both sides."""
+    """Whether every finite value has one finite derivative, the same to both sides."""
     finite = np.flatnonzero(np.isfinite(function.centre))
     step = 1e-2 if function.epsilon > 1e-10 else 1e-5
     long, short = _rung(function, step, finite), _rung(function, step / 10, finite)
@@ -259,7 +259,7 @@ class _Climb:
         return int(faint.sum())
 
     def refutations(self, noise: Array) -> Array:
-        """For each element, the slope that refutes it, or NaN."""
+        """For each element, the difference quotient that refutes it, or NaN."""
         claimed, least = self.claimed[self.pending], self.ladder.least_fault * self.sizes()
         found = _steady_slopes(self.rungs, claimed, noise, least, 1)
         if np.isfinite(found).mean() < 0.5:
@@ -281,7 +281,7 @@ class _Climb:
 
 
 def judge(function: Function, derivatives: Sequence[Array]) -> Tally:
-    """Compare `derivatives` with the slopes of `function` at 0."""
+    """Compare `derivatives` with finite differences of `function` at 0."""
     climb, steps = _Climb(function, derivatives), function.ladder.steps
     total = len(climb.pending)
     for count, step in enumerate(steps):

@@ -53,10 +53,10 @@ def _titles(tensors: Sequence[Tensor], role: str) -> list[str]:
 
 
 class Orders:
-    """The derivatives of `ys` in `xs`, built and exported as they are asked for.
+    """The derivatives of `ys` with respect to `xs`, built and exported as they are asked for.
 
     Order k differentiates the gradients of order k - 1, along `tangents` and from new cotangents.
-    The twin reads each x with its entry of `shifts` added.
+    The float64 copy takes each x with its entry of `shifts` added.
     """
 
     def __init__(
@@ -131,7 +131,7 @@ class Orders:
         return program
 
     def own(self, order: int) -> Program:
-        """An order as a user would export it. It holds its weights, so drop it before the twin."""
+        """An order as a user would export it. Drop it before `run_twin`: it holds its weights."""
         self._weights.release()
         for key in [key for key in self._programs if key[1] < order - 1]:
             del self._programs[key]

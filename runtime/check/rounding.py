@@ -51,7 +51,7 @@ def with_rounding(
     frozen: Iterable[Tensor],
     noise: Tensor,
 ) -> list[Tensor]:
-    """A twin in which each operation errs as `noise`, which is fed a `Noise`, tells it to."""
+    """A float64 copy in which each operation errs by the `Noise` that is fed to `noise`."""
     strength, uniform, phase = noise[0], noise[1], noise[2]
     frequency = phase * (1e7 * math.sqrt(2))
     amplitudes = {dtype: 2 * (strength * each + uniform) for dtype, each in _ROUNDING.items()}

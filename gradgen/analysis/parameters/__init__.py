@@ -1,4 +1,4 @@
-"""What a model's stored arrays are: parameters, statistics, settings, or unknown."""
+"""What a model's stored arrays are: parameters, statistics, fixed numbers, or unknown."""
 
 from .arrays import (
     GENAI,

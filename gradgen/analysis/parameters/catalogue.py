@@ -1,4 +1,4 @@
-"""Saying what each stored array is. ONNX stores parameters, statistics and settings alike.
+"""Saying what each stored array is. ONNX stores parameters, statistics and fixed numbers alike.
 
 The exporter's notes count first, and then the array's role. Its name and the look of its numbers
 come last, and can only speak against it.
