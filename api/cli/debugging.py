@@ -79,7 +79,7 @@ def debug(
         carried = {name: x for name, x in graph.inputs.items() if NEXT + name in graph.outputs}
     elif state is not None:
         raise Error(
-            f"--state belongs to a training step, and {str(model)!r} is none. Leave it out."
+            f"--state belongs to a training step, and {str(model)!r} is not one. Leave it out."
         )
     ys = chosen_outputs(graph, of or (["loss"] if carried else None))
     xs = chosen_sources(graph, wrt) if wrt else _default_sources(graph, ys, carried)

@@ -89,7 +89,10 @@ def _sparse_outputs(name: str, matrix: SparseMatrix) -> Named:
 
 def _samples(batched: bool, is_assumed: bool, sparse: bool = False) -> matrices.Batched:
     if sparse and (batched or is_assumed):
-        raise Error("--sparse finds independent samples by itself. Leave out --batched.")
+        raise Error(
+            "--sparse finds independent samples by itself. Leave out --batched and "
+            "--assume-independent."
+        )
     return "assumed" if is_assumed else batched
 
 

@@ -200,7 +200,10 @@ def explain(
         raise Error(f"{method} has no --{option}. Leave it out, or choose another --method.")
     subject: Picture | Text | None = None
     if (picture is not None) + (text is not None) != (heat_map is not None):
-        raise Error("--heat-map FILE goes with either --picture FILE or --text TEXT. Give both.")
+        raise Error(
+            "a heat map needs one picture or one text, and a file to draw it in. Give --heat-map "
+            "FILE together with either --picture FILE or --text TEXT."
+        )
     if heat_map is not None:
         subject = (
             Picture(picture, pixels, model, heat_map)

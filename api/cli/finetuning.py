@@ -30,7 +30,10 @@ def _columns(arguments: list[str] | None) -> dict[str, list[str]] | None:
     for argument in arguments or ():
         name, _, own = argument.partition("=")
         if not own:
-            raise Error(f"--column {argument!r} is not an input and its columns, as in x=age,size.")
+            raise Error(
+                f"cannot read --column {argument!r}, since it names no columns after an equals "
+                "sign. Write the input and its columns, as in --column x=age,size."
+            )
         columns.setdefault(name.strip(), []).extend(each.strip() for each in own.split(","))
     return columns or None
 

@@ -84,8 +84,9 @@ class Picture(_Subject):
         images = {x: i for i, x in pairs if x.has_rank and x.ndim == 4 and x.name not in given}
         if len(images) != 1:
             raise Error(
-                "--picture needs a model with one input of rank 4 that X is computed from, and "
-                f"its inputs are {listing(list(map(repr, request.graph.inputs.values())))}."
+                "--picture needs a model with one input of rank 4 that X is computed from, and its "
+                f"inputs are {listing(list(map(repr, request.graph.inputs.values())))}. Choose a "
+                "value that comes from the image with --wrt, and feed other inputs with --inputs."
             )
         ((x, self._attribution),) = images.items()
         axis = colour_axis(x, request.ys)
@@ -168,8 +169,8 @@ class Text(_Subject):
         padding = length - len(ids) if isinstance(length, int) else 0
         if padding < 0 or (padding and "attention_mask" not in graph.inputs):
             raise Error(
-                f"the text has {len(ids)} tokens, and the model takes {length}. Shorten the text, "
-                "or export the model with a dynamic length."
+                f"the text has {len(ids)} tokens, and the model takes {length}. Give a text of "
+                "that length, or export the model with a dynamic length."
             )
         rows = {
             "attention_mask": np.ones_like(ids),

@@ -68,7 +68,10 @@ def _parsed_shapes(arguments: list[str]) -> dict[str, list[int]]:
     for argument in arguments:
         found = re.fullmatch(r"(.+)= *\[?((?: *[0-9]+ *[,x])* *[0-9]*) *]?", argument)
         if found is None:
-            raise Error(f"--shape {argument!r} is not an input and its sizes, as in x=100,2.")
+            raise Error(
+                f"cannot read --shape {argument!r}. Write the name of an input and its sizes in "
+                "whole numbers, as in x=100,2."
+            )
         shape = list(map(int, re.findall("[0-9]+", found[2])))
         if shapes.setdefault(found[1], shape) != shape:
             raise Error(f"--shape gives {found[1]!r} two shapes. Choose one.")

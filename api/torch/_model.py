@@ -48,7 +48,10 @@ class Model:
         self._options, self._file = options, None
         if isinstance(model, Graph | Mapping):
             if options:
-                raise Error(f"{min(options)} is for loading a file. Give it to og.load instead.")
+                raise Error(
+                    f"the option {min(options)} is for loading a file, and this model is loaded "
+                    "already. Give it to og.load instead."
+                )
             outputs = model.outputs if isinstance(model, Graph) else model
             graph = _checked_outputs(outputs) or Graph()
         else:

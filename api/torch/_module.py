@@ -118,7 +118,8 @@ class Module(torch.nn.Module):
         inputs = self._model.inputs
         if len(tensors) > len(inputs):
             raise FeedError(
-                f"the model takes the inputs {list(inputs)}, and is given {len(tensors)} tensors."
+                f"the model takes the inputs {list(inputs)}, and is given {len(tensors)} tensors. "
+                "Pass one for each input."
             )
         given = dict(zip(inputs, tensors, strict=False))
         for name in by_name:
@@ -127,7 +128,9 @@ class Module(torch.nn.Module):
                     f"the model has no input named {name!r}. {suggestion(name, inputs)}"
                 )
             if name in given:
-                raise FeedError(f"the input {name!r} is given both by position and by name.")
+                raise FeedError(
+                    f"the input {name!r} is given both by position and by name. Pass it once."
+                )
         given |= by_name
         if missing := [name for name in inputs if name not in given and name in self._model.fed]:
             raise FeedError(f"the model also needs the inputs {missing}. Give a tensor for each.")

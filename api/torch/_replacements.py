@@ -15,7 +15,10 @@ def _gradients(
 ) -> tuple[torch.Tensor, ...]:
     """`torch.autograd.grad` inside a module, such as the forces of a potential."""
     if options.get("is_grads_batched"):
-        raise ModelError("cannot export autograd.grad with is_grads_batched. Call it in a loop.")
+        raise ModelError(
+            "cannot export autograd.grad with is_grads_batched, which has no translation. Call it "
+            "once for each cotangent, in a loop."
+        )
     ys = _pytree.tree_leaves(outputs)
     given = [None] * len(ys) if grad_outputs is None else _pytree.tree_leaves(grad_outputs)
     cts = [torch.ones_like(y) if ct is None else ct for y, ct in zip(ys, given, strict=True)]

@@ -29,5 +29,8 @@ def chosen_adapters(targets: str | Sequence[str] | None, seed: int = 0, **given:
     settings = {key: value for key, value in given.items() if value is not None}
     if settings and not targets:
         option = next(iter(settings)).replace("dropout", "lora-dropout")
-        raise Error(f"--{option} belongs to --lora. Add that, or leave it out.")
+        raise Error(
+            f"--{option} belongs to --lora, which is not given. Add --lora MODULE, or leave out "
+            f"--{option}."
+        )
     return [LoRA(targets, seed=seed, **settings)] if targets else []

@@ -282,7 +282,7 @@ def read_state(path: PathLike) -> tuple[Header, dict[str, Array]]:
     except OSError as error:
         raise ModelError(f"cannot read {shown}: {error}. Check its permissions.") from None
     except (safetensors.SafetensorError, TypeError, AttributeError) as error:
-        raise _damaged(path, f"or no safetensors file: {error}") from None
+        raise _damaged(path, f"or it is no safetensors file: {error}") from None
     # A program in another language need not write the checksum.
     if "crc32" in fields and fields["crc32"] != _checksum(arrays):
         raise _damaged(path, "its numbers do not match its checksum")

@@ -92,7 +92,9 @@ class SGD(Optimizer):
         check_range("momentum", self.momentum)
         check_range("weight_decay", self.weight_decay)
         if self.nesterov and not self.momentum:
-            raise Error("nesterov needs a momentum above 0, such as 0.9.")
+            raise Error(
+                "nesterov needs a momentum above 0. Give one, such as 0.9, or leave nesterov out."
+            )
 
     def _update(
         self, weights: Named, gradients: Named, rate: Tensor, accumulate: Accumulate

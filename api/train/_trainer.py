@@ -312,7 +312,10 @@ class Trainer:
             progress: whether to show that bar when stderr is a terminal.
         """
         if isinstance(batches, Mapping) or not isinstance(batches, Iterable):
-            raise DTypeError("fit takes many batches. To repeat one, pass [batch] * steps.")
+            raise DTypeError(
+                "fit takes many batches, in a list or another iterable. To repeat one, pass "
+                "[batch] * steps."
+            )
         if total is None and hasattr(batches, "__len__"):
             total = batches.__len__()
         losses = []

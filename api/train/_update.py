@@ -64,7 +64,8 @@ class Update:
     def __post_init__(self) -> None:
         if not isinstance(self.optimizer, Optimizer):
             raise DTypeError(
-                f"optimizer must be like og.train.Adam(1e-3), not {self.optimizer!r:.60}."
+                f"optimizer must be an SGD, an Adam or an AdamW, not {self.optimizer!r:.60}. Pass "
+                "one, as in og.train.Adam(1e-3)."
             )
         if self.clip_norm is not None:
             check_range("clip_norm", self.clip_norm)

@@ -237,7 +237,10 @@ def write_back(source: PathLike, weights: Mapping[str, Array], step: Step, path:
     output = writable_path(path)
     refuse_replacing(output, "a model")
     if not isinstance(source, str | os.PathLike):
-        raise ModelError(f"give the model by its path, not as a {type(source).__name__}.")
+        raise ModelError(
+            f"write_model takes the model by its path, not as a {type(source).__name__}. Pass the "
+            "file that the step was made from."
+        )
     folder = read(source).folder
     model = declared_in(source)
     try:

@@ -57,7 +57,10 @@ def target_column(rows: Rows, model: Model, columns: Columns) -> str | None:
     # A recogniser's data calls its target so.
     names += ["text"] * (model.tokens is None and model.y.ndim == 3)
     if len(columns.get("target", ())) > 1:
-        raise Error("the target is one column. Give its numbers as a list, such as [0.5, 2].")
+        raise Error(
+            "--column target= names several columns, and the target must be one. Put each row's "
+            "numbers into one cell as a list, such as [0.5, 2]."
+        )
     free = (name for name in names if name not in model.graph.inputs or "target" in columns)
     capitalised = (name for name in rows.columns if not name.islower() and name.lower() in _TARGETS)
     return next((name for name in (*free, *capitalised) if name in rows.columns), None)

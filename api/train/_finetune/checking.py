@@ -17,8 +17,9 @@ def held_out(count: int, share: float, seed: int) -> tuple[Array, Array]:
     """The indices of the rows to train on, and of those to validate on."""
     if not 0 < share < 1 or count < 2:
         raise Error(
-            f"--validation {share} would leave no rows to train on or none to validate on, of "
-            f"{count}. Give a fraction between 0 and 1, such as 0.1, or other data."
+            f"cannot split {count} rows by --validation {share}, which would leave no rows to "
+            "train on or none to validate on. Give a fraction between 0 and 1, such as 0.1, or "
+            "other data."
         )
     order = np.random.default_rng([seed, 0]).permutation(count)
     size = min(max(round(count * share), 1), count - 1)
@@ -46,8 +47,8 @@ def checked_digest(
             advance(None)
     if not has_label:
         raise Error(
-            f"no label counts in the rows to {purpose}, of {split.rows.name}: each is -100, or "
-            "lies beyond the length at which texts are cut. Check the labels and --max-length."
+            f"no label counts in the rows of {split.rows.name} to {purpose}: each is -100, or lies "
+            "beyond the length at which texts are cut. Check the labels and --max-length."
         )
     return str(digest.hexdigest())
 

@@ -35,7 +35,10 @@ class RunFolder:
                 "name for the output."
             )
         if not own.exists() and (self.path.is_file() or any(self.path.glob("[!.]*"))):
-            raise Error(f"{shown} exists and is no run. Choose another name for the output.")
+            raise Error(
+                f"cannot keep the run's files in {shown}, which exists and holds something else. "
+                "Choose another name for the output."
+            )
         earlier = self._read(own) if self.checkpoint.exists() else settings
         for key in (key for key in earlier if earlier[key] != settings.get(key)):
             raise Error(
@@ -46,7 +49,7 @@ class RunFolder:
     def require_no_output(self) -> None:
         if os.path.lexists(self.output):
             raise Error(
-                f"{str(self.output)!r} exists and is from no run that could be resumed. Choose "
+                f"{str(self.output)!r} exists, and there is no run to resume that wrote it. Choose "
                 "another name for the output, or move that file."
             )
 
@@ -55,7 +58,10 @@ class RunFolder:
         try:
             return dict(json.loads(path.read_bytes()))
         except (OSError, ValueError, TypeError) as error:
-            raise Error(f"cannot resume, since {str(path)!r} is damaged: {error}.") from None
+            raise Error(
+                f"cannot resume, since {str(path)!r} is damaged: {error}. Restore that file, or "
+                "choose another name for the output to start again."
+            ) from None
 
     def write(self, name: str, content: Any) -> None:
         """Write a text as it is, and anything else as JSON."""

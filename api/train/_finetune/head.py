@@ -251,7 +251,7 @@ def write_new_head(
     if last is None or not any(result in node.output for node in editor.nodes):
         raise Error(
             f"--new-head finds no linear layer before {y!r} in the model's main graph. It needs a "
-            "MatMul, a Gemm or a Conv with stored weights."
+            "MatMul, a Gemm or a Conv with stored weights. Choose a value after one with --of."
         )
     if _is_head(editor, str(result), y):
         output, stale = None, _replace(editor, last, str(result))

@@ -85,8 +85,9 @@ def _require_update(batches: int, epochs: int, update: Update) -> None:
         raise Error("with a learning rate of 0 the run would make no update. Choose a higher --lr.")
     if update.warmup_steps and math.ceil(batches / update.accumulate) * epochs == 1:
         raise Error(
-            "the run would make no update: it has one, for which --warmup-steps sets the rate to "
-            "0. Leave that out, or choose more --epochs or a smaller --batch-size."
+            "the run would make no update: it is only long enough for one, and --warmup-steps "
+            "starts at a rate of 0. Leave that out, or choose more --epochs or a smaller "
+            "--batch-size."
         )
 
 
@@ -210,7 +211,8 @@ def finetune(
     }
     if not isinstance(model, str | os.PathLike):
         raise DTypeError(
-            f"give the model by its path, not as a {type(model).__name__}. og.save writes one."
+            f"finetune takes the model by its path, not as a {type(model).__name__}. Write it to a "
+            "file with og.save, and pass that path."
         )
     counts = {"batch_size": batch_size, "new_head": new_head, "max_length": max_length}
     for name, count in {"epochs": epochs, **counts}.items():
@@ -220,7 +222,10 @@ def finetune(
     if isinstance(validation, numbers.Real) and validation == 0:
         validation = None
     if patience is not None and validation is None:
-        raise Error("--patience watches the validation loss. Add --validation, as in 0.1.")
+        raise Error(
+            "--patience watches the validation loss, and this run has no validation. Add some, as "
+            "in --validation 0.1."
+        )
     loss = loss and loss.replace("-", "_")
     if loss not in (None, "output", *LOSSES):
         raise Error(f"there is no loss {loss!r}. {suggestion(str(loss), LOSSES)}")

@@ -73,7 +73,10 @@ class Pictures:
         path = beside(model, PREPROCESSOR)
         if pixels is not None and pixels not in list(Pixels):
             if not (path := Path(pixels)).is_file():
-                raise Error(f"--pixels {pixels} is no file, and none of {', '.join(Pixels)}.")
+                raise Error(
+                    f"--pixels {pixels} is no file, and names no scaling. Give the path of a "
+                    f"{PREPROCESSOR}, or one of {', '.join(Pixels)}."
+                )
         elif pixels is None and x.dtype == np.uint8:
             pixels = Pixels.raw
         self._scaling = _DEFAULT if pixels is None and path is None else scaling_of(pixels, path)
@@ -91,7 +94,10 @@ class Pictures:
         sides: list[int] = own if size is None else _sides(size)
         self._height, self._width = sides
         if any(isinstance(n, int) and n != side for n, side in zip(own, sides, strict=True)):
-            raise Error(f"{x!r} takes no pictures of {sides[0]}x{sides[1]}. Change --size.")
+            raise Error(
+                f"{x!r} takes no pictures of {sides[0]}x{sides[1]}, since the model fixes another "
+                "size. Give --size the sizes in that shape, with the height first."
+            )
 
     def __str__(self) -> str:
         mean, deviation = (np.round(each, 3).tolist() for each in self._scaling[:2])
@@ -109,7 +115,7 @@ class Pictures:
         elif isinstance(cell, str | os.PathLike):
             cell = open_picture(folder / cell, str(cell))
         elif not is_picture(cell):
-            raise Error(f"{cell!r:.60} is no picture.")
+            raise Error(f"{cell!r:.60} is no picture. Give the path of one, or remove the row.")
         width = self._width
         if self._are_lines:
             width = min(-(-cell.width * self._height // cell.height), width)

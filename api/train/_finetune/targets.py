@@ -225,5 +225,6 @@ def check_sequences(labels: Array, column: str, blank: int, frames: object) -> N
             raise CellError(
                 position,
                 column,
-                f"needs {needed} frames, and the model gives {frames}. Shorten it.",
+                f"needs {needed} frames, and the model gives {frames}. Shorten it, or remove the "
+                "row.",
             )

@@ -240,7 +240,9 @@ def supervised(
             y, axis = ops.moveaxis(y, axis, 2), 2
         classes = y.shape[axis]
         if classes == 1:
-            raise Error(f"{y!r} has one class, so {loss} is always 0. Use binary-cross-entropy.")
+            raise Error(
+                f"{y!r} has one class, so {loss} is always 0. Use --loss binary-cross-entropy."
+            )
         last = classes - 1 if isinstance(classes, int) else math.inf
         shape = (None,) if loss == "ctc" else _row_shape(y.shape[:axis] + y.shape[axis + 1 :])
         if not is_soft:

@@ -81,7 +81,10 @@ class Teacher:
         class_axis: int | None,
     ) -> None:
         if loss not in (None, "mse", "l1", "cross_entropy"):
-            raise Error(f"a teacher is matched by mse, l1 or cross-entropy, not by {loss}.")
+            raise Error(
+                f"a teacher is matched by mse, l1 or cross-entropy, not by {loss}. Give --loss one "
+                "of those, or leave it out."
+            )
         graph = load(path)
         self.digest = graph._structure + weights_digest(graph)
         if of is None:

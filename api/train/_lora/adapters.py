@@ -73,7 +73,10 @@ class LoRA:
         check_range("alpha", self.alpha)
         check_range("dropout", self.dropout, below=1)
         if not self.alpha:
-            raise Error("an alpha of 0 would stop all training. Twice the rank is usual.")
+            raise Error(
+                "an alpha of 0 would stop all training. Give a positive one, such as twice the "
+                "rank."
+            )
 
 
 def factor_names(module: str) -> tuple[str, str]:

@@ -251,7 +251,10 @@ def write_peft_folder(
         adapters = _as_in_transformers(adapters, notes, model_type)
     prefix = f"{root}." if root else ""
     if outside := [module for module in adapters if not module.startswith(prefix)]:
-        raise ModelError(f"the module {outside[0]!r} is not inside {root!r}. Give another root.")
+        raise ModelError(
+            f"cannot write the adapter, since the module {outside[0]!r} is not inside {root!r}. "
+            "Give write_adapter a root that holds all the adapted modules."
+        )
     adapters = {module.removeprefix(prefix): own for module, own in adapters.items()}
     rank, ranks = _by_module({module: len(own.a) for module, own in adapters.items()})
     alpha, alphas = _by_module({module: own.alpha for module, own in adapters.items()})

@@ -36,7 +36,8 @@ def _texts(patterns: Patterns, arrays: Arrays, argument: str) -> list[str]:
     texts: list[Any] = [arrays.names.get(p, p) if isinstance(p, Tensor) else p for p in listed]
     if others := [each for each in texts if not isinstance(each, str)]:
         raise DTypeError(
-            f"{argument} takes names, globs or weights of the model, and {others[0]!r:.60} is none."
+            f"{argument} takes names, globs or weights of the model, and {others[0]!r:.60} is none "
+            "of these. `onnxgrad inspect` lists the names of the weights."
         )
     return texts
 
