@@ -71,19 +71,25 @@ def _depend_on(zero: Value, e: Emitter) -> None:
     block.prune(set())
     shared = set(own.steps)
     others = [step for step in block.steps if step not in shared]
-    for position in reversed(range(len(others))):
-        step = others[position]
-        operands = [
-            v for v in step.inputs if v and (v.tensor is None or v.tensor.dtype != CONTAINER)
-        ]
-        if operands:
-            host = min(operands, key=_disturbance)
-            block.steps = own.steps + others[:position]
-            (shape,) = e.step("Shape", [host], [True], {}).outputs
-            checked = e.op("Reshape", host, e.op("Add", shape, zero), allowzero=1)
-            step.inputs[step.inputs.index(host)], checked.tensor = checked, host.tensor
-            block.steps += others[position:]
-            return
+    # A scalar has no size to add the guard to, and ONNX Runtime 1.17 then makes one up.
+    for can_host in (_has_axes, _is_tensor):
+        for position, step in reversed(list(enumerate(others))):
+            if operands := [v for v in step.inputs if v and can_host(v)]:
+                host = min(operands, key=_disturbance)
+                block.steps = own.steps + others[:position]
+                (shape,) = e.step("Shape", [host], [True], {}).outputs
+                checked = e.op("Reshape", host, e.op("Add", shape, zero), allowzero=1)
+                step.inputs[step.inputs.index(host)], checked.tensor = checked, host.tensor
+                block.steps += others[position:]
+                return
+
+
+def _is_tensor(operand: Value) -> bool:
+    return operand.tensor is None or operand.tensor.dtype != CONTAINER
+
+
+def _has_axes(operand: Value) -> bool:
+    return _is_tensor(operand) and operand.tensor is not None and operand.tensor.dims != ()
 
 
 def _disturbance(operand: Value) -> tuple[bool, bool]:
