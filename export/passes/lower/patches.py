@@ -15,6 +15,8 @@ from ..rewriter import current
 # In times the image and the result together: what all patches may hold, and else those of a part.
 _MOST_COPIES, _COPIES_IN_PART = 8, 2
 _MOST_UNROLLED = 16
+# A narrower matrix product is slow.
+_LEAST_COLUMNS = 48
 # In times the width of the filter. On wider images too much of the product of two rows is wasted.
 _WIDEST_ROW = 24
 
@@ -32,10 +34,14 @@ def _taps_in_part(w_shape: Shape, window: Window) -> int:
     outputs, inputs = w_shape[0] // window.groups, w_shape[1]
     widening = outputs // max(inputs, 1) if type(outputs) is type(inputs) is int else 1
     in_a_copy = math.prod(window.strides) + widening
-    is_small = sizes.at_least(_MOST_COPIES * in_a_copy, product(w_shape[2:]))
+    taps, usual = product(w_shape[2:]), in_a_copy * _COPIES_IN_PART
+    if current().target.has_dynamic_filters:
+        return in_a_copy * _MOST_COPIES if sizes.at_least(_MOST_COPIES * in_a_copy, taps) else usual
+    if not isinstance(taps, int) or not isinstance(inputs, int):
+        return usual
     # Where patches stand in for a Conv, they should take about as little memory as that.
-    may_hold_all = is_small and current().target.has_dynamic_filters
-    return in_a_copy * (_MOST_COPIES if may_hold_all else _COPIES_IN_PART)
+    needed = math.ceil(max(_LEAST_COLUMNS / max(inputs, 1), taps / _MOST_UNROLLED))
+    return min(usual, max(in_a_copy // 2, needed))
 
 
 def is_one_part(w_shape: Shape, window: Window) -> bool:
