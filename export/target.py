@@ -27,6 +27,8 @@ class Target(NamedTuple):
     has_stable_variance: bool = True
     # Whether MatMul may sum over an empty axis. On WebGPU that ends the process.
     has_empty_products: bool = True
+    # Whether two nodes may run on different devices.
+    spans_devices: bool = True
     # The highest rank that CUDA's kernels broadcast, transpose, slice and reduce.
     most_axes: int | None = 8
     # Whether Winograd's algorithm, behind an If, beats the Conv kernel for filters that are fed.
@@ -44,6 +46,8 @@ class Target(NamedTuple):
     # Whether ScatterElements takes any axis and reduction, negative indices, and more indices than
     # its result has rows.
     has_every_scatter: bool = True
+    # Whether threads that meet at a repeated index of ScatterElements lose updates.
+    has_racing_scatter: bool = False
     # Whether Loop can stack its rows, and the body of a Scan can use outer values.
     has_loops: bool = True
     # Whether Less orders two negative floats rightly.
@@ -63,6 +67,7 @@ _TARGETS: dict[TargetName, Target] = {
         has_dynamic_filters=False,
         has_grouped_conv_transpose=False,
         has_every_scatter=False,
+        has_racing_scatter=True,
         has_loops=False,
         has_float_less=False,
         slices_backwards=False,
@@ -73,6 +78,7 @@ _TARGETS: dict[TargetName, Target] = {
         has_pool_indices=True,
         may_fuse_adds=True,
         broadcasts_bools=True,
+        spans_devices=False,
         most_axes=None,
         tiles_convolutions=True,
     ),

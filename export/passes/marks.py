@@ -15,8 +15,9 @@ from ...builder.ir.tensor import Tensor
 Marked = Primitive(
     "Marked", lambda y, *_, **attrs: (y.dtype, y.dims), kind="alias", differentiable=slice(1)
 )
-# The identity on indices that are known to be neither negative nor out of range.
-Positions = Primitive("Positions", lambda index: (index.dtype, index.dims), kind="alias")
+# The identity on indices that are known to be neither negative nor out of range. With
+# `periods`, two of them differ if they lie a multiple of those apart along each axis.
+Positions = Primitive("Positions", lambda index, **_: (index.dtype, index.dims), kind="alias")
 
 
 def with_mark(y: Tensor, function: str | None, *operands: Tensor, **attributes: Any) -> Tensor:

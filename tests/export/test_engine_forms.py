@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 import onnxgrad as og
@@ -112,3 +113,57 @@ def test_depthwise_filters_of_a_dynamic_batch_need_no_conv(strides, dilations, p
     assert op_types(model).count("Conv") == 1
     (expected,) = run_model(export([dw], target="cpu"), feeds)
     assert_close_overall(run_model(model, feeds, provider)[0], expected, 1e-5)
+
+
+def scattered(model, feeds):
+    """For each ScatterElements of a run: the number of its rows, and its indices."""
+    model = onnx.ModelProto.FromString(model.SerializeToString())
+    nodes = [node for node in model.graph.node if node.op_type == "ScatterElements"]
+    names = list(dict.fromkeys(name for node in nodes for name in node.input[:2]))
+    del model.graph.output[:]
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    session = onnxruntime.InferenceSession(model.SerializeToString()) if names else None
+    found = dict(zip(names, session.run(None, feeds) if names else (), strict=True))
+    return [(len(found[node.input[0]]), found[node.input[1]]) for node in nodes]
+
+
+@pytest.mark.parametrize("is_static", [True, False])
+@pytest.mark.parametrize(("size", "stride"), [(2, 2), (3, 2), (3, 1)])
+def test_no_scatter_of_a_large_pool_repeats_an_index(size, stride, is_static, provider):
+    def distinct(*shape):
+        return RNG.permutation(np.prod(shape)).reshape(shape).astype(np.float32)
+
+    images = {"x": distinct(2, 8, 31, 30)}
+    x = og.Graph().input("x", "float32", images["x"].shape if is_static else ["n", 8, "h", "w"])
+    y = og.op("MaxPool", x, kernel_shape=[size] * 2, strides=[stride] * 2)
+    model = export([og.grad(y * y / 2, x)])
+    indices = [index for _, index in scattered(model, images)]
+    assert indices and all(len(np.unique(index)) == index.size for index in indices)
+
+    # One row of windows leaves some groups empty.
+    for array in [images["x"], *[distinct(1, 8, size, 7)] * (not is_static)]:
+        windows = np.lib.stride_tricks.sliding_window_view(array, (size, size), (2, 3))
+        largest = windows[:, :, ::stride, ::stride].max((-2, -1))
+        wins = np.bincount(largest.astype(int).ravel(), minlength=array.size)
+        expected = array * wins[array.astype(int)]
+        assert_close_overall(run_model(model, {"x": array}, provider)[0], expected, 1e-6)
+
+
+def test_a_constant_index_needs_no_scatter(provider):
+    x, index = og.Graph().input("x", "float32", ["n", 4]), [0, -1, 1, 3, 1, 3]
+    model, rows = export([og.grad(og.sin(og.take(x, index, 1)), x)]), normal(500, 4)
+    assert "ScatterElements" not in op_types(model)
+    expected = np.cos(rows) * [1, 2, 0, 3]
+    assert_close_overall(run_model(model, {"x": rows}, provider)[0], expected, 1e-5)
+
+
+@pytest.mark.parametrize("count", [255, 256, 3000])
+def test_only_a_scatter_that_threads_would_share_has_more_updates_than_rows(count):
+    """That is the one thing which OpenCV refuses."""
+    g = og.Graph()
+    x, index = g.input("x", "float32", ["n", 3]), g.input("index", "int64", ["m"])
+    model = export([og.grad(og.take(x, index, 0), x)])
+    feeds = {"x": normal(9, 3), "index": RNG.integers(9, size=count)}
+    assert any(len(index) > rows for rows, index in scattered(model, feeds)) == (count > 255)
+    expected = np.bincount(feeds["index"], minlength=9)[:, None] * np.ones(3)
+    np.testing.assert_array_equal(run_model(model, feeds)[0], expected)

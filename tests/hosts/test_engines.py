@@ -79,6 +79,19 @@ def test_sizes_of_one_name_that_differ_are_refused(engine, tmp_path):
     assert verdict(engine, path, {"a": rows[:1], "b": rows}, expected)[0] == REFUSED
 
 
+@pytest.mark.parametrize(("engine", "sizes"), RUNS)
+def test_a_large_scatter_with_repeats_is_right_or_refused(engine, sizes, tmp_path):
+    """OpenCV would lose some of these updates in about one run of ten."""
+
+    def neighbours(m):
+        x = m.normal(100, 3)
+        y = og.take(x, m.input(m.rng.integers(100, size=2000)), 0)
+        return y, [og.grad(y * y, x)]
+
+    found, log = verdict(engine, *write_files(neighbours, sizes == "static", tmp_path)[1])
+    assert found == (REFUSED if engine == "OpenCV" else RIGHT), log
+
+
 @pytest.mark.parametrize("label", [-1, 3])
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_bad_label_fails_or_gives_nan(engine, label, tmp_path):

@@ -10,6 +10,7 @@ LOW = {
     "export.passes.lower.patches._COPIES_IN_PART": 1,
     "export.passes.lower.patches._MOST_COPIES": 1,
     "export.passes.lower.patches._MOST_UNROLLED": 2,
+    "export.passes.lower.races._LEAST_SHARED": 4,
     "export.passes.lower.scatter._LEAST_UPDATES": 1,
     "export.passes.lower.slots._LEAST_WIDTH": 1,
     "export.passes.lower.square_weights._LEAST_ROWS_TO_SWAP": 2,

@@ -87,4 +87,7 @@ def _max_pool_indices(y: Tensor, *inputs: Tensor, form: P.Form) -> Tensors | Non
         return None
     else:
         index = _by_kernel(x, attrs, shape)
-    return kernel("MaxPool", x, shape=shape, **attrs), Positions(index)
+    apart = (
+        int(sizes.ceildiv(n, step)) for n, step in zip(window.spans(taps), strides, strict=True)
+    )
+    return kernel("MaxPool", x, shape=shape, **attrs), Positions(index, periods=(1, 1, *apart))

@@ -15,6 +15,7 @@ from ..marks import marked
 from ..rewriter import Rules, current
 from ..tables import is_for_cpu
 from ..tune.gathers import along_one_axis
+from .races import distinct_groups, known_slots, may_race
 from .slots import (
     LONG_TABLE,
     add_by_slots,
@@ -22,9 +23,12 @@ from .slots import (
     hashed_slots,
     is_wide,
     scatter_add,
+    scatter_on_first_axis,
     scatter_rows,
     sorted_slots,
+    with_zero_row,
 )
+from .sums import sum_axis
 
 RULES = Rules()
 lowering = RULES.register
@@ -72,6 +76,8 @@ def _take_add(
     may_claim = current().target.has_every_scatter
     by_rows = may_claim and is_sparse and is_large and is_wide(product(y.shape[axis + 1 :]))
     by_slots = not is_sparse and not sizes.at_least(_LEAST_UPDATES, count)
+    if may_race(rows.size) and count != 1 and (table := known_slots(index, length)) is not None:
+        return ops.squeeze(sum_axis(ops.take(with_zero_row(rows, axis), table, axis), axis), axis)
     if not may_gather or not (by_rows or by_slots):
         return scatter_rows(ops.zeros_like(y), index, rows, axis)
 
@@ -88,7 +94,11 @@ def _take_add(
 
 @lowering(P.TakeAlongAdd)
 def _take_along_add(y: Tensor, updates: Tensor, index: Tensor, shape: Tensor, axis: int) -> Tensor:
-    return scatter_add(ops.zeros_like(y), index, updates, axis)
+    total = ops.zeros_like(y)
+    groups = distinct_groups(index, updates) if y.ndim == 1 and may_race(updates.size, 1) else []
+    for group in groups:
+        total = scatter_on_first_axis(total, *group, is_distinct=True)
+    return total if groups else scatter_add(total, index, updates, axis)
 
 
 lowering(P.GatherNDAdd)(along_one_axis)

@@ -18,6 +18,7 @@ from ..kernel import kernel, kernels
 from ..marks import Positions
 from ..rewriter import current
 from .layout import lengthened
+from .races import guarded
 from .sums import sum_axis
 
 # Gather copies rows of this many elements quickly, and shorter ones slowly.
@@ -53,9 +54,12 @@ def _own_zero(dtype: DType, *operands: Tensor) -> Tensor:
     return ops.where(P.Abs(total) < 0, ops.constant(1, dtype), ops.constant(0, dtype))
 
 
-def _scatter_on_first_axis(x: Tensor, index: Tensor, updates: Tensor, axis: int) -> Tensor:
+def scatter_on_first_axis(
+    x: Tensor, index: Tensor, updates: Tensor, axis: int = 0, is_distinct: bool = False
+) -> Tensor:
     """The one form that every engine gets right. `index` holds positions."""
     shape, is_zeros = x.shape, match.constant(x) == 0
+    may_repeat = not is_distinct and updates.shape[axis] != 1
     if axis:
         axes = axis + 1 if shape[axis + 1 :] == updates.shape[axis + 1 :] else x.ndim
         strides = [product(shape[each + 1 : axes]) for each in range(axes)]
@@ -69,8 +73,9 @@ def _scatter_on_first_axis(x: Tensor, index: Tensor, updates: Tensor, axis: int)
         zero = _own_zero(x.dtype, index, updates)
         x = kernel("Expand", zero, sizes_tensor(x.shape), shape=x.shape)
     # OpenCV refuses more updates than rows. That is too rare in a long table to pay for a copy.
-    if isinstance(count, int) or not sizes.at_least(length, LONG_TABLE):
+    if may_repeat and (isinstance(count, int) or not sizes.at_least(length, LONG_TABLE)):
         x = lengthened(x, 0, sizes.maximum(length, count))
+    index = guarded(index, updates) if may_repeat else index
     # MNN reads only the first attribute, so `axis` must stay away.
     operands = x, ops.broadcast_to(index, updates.shape), updates
     total = kernel("ScatterElements", *operands, shape=x.shape, reduction="add")
@@ -88,7 +93,7 @@ def _as_positions(index: Tensor, length: Dim) -> Tensor:
 def scatter_add(x: Tensor, index: Tensor, updates: Tensor, axis: int) -> Tensor:
     """`index` broadcasts to the shape of `updates`."""
     if not current().target.has_every_scatter:
-        return _scatter_on_first_axis(x, _as_positions(index, x.shape[axis]), updates, axis)
+        return scatter_on_first_axis(x, _as_positions(index, x.shape[axis]), updates, axis)
     index, attrs = ops.broadcast_to(index, updates.shape), {"axis": axis, "reduction": "add"}
     return kernel("ScatterElements", x, index, updates, shape=x.shape, **attrs)
 

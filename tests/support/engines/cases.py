@@ -204,6 +204,13 @@ def clipped_pool(m):
 
 
 @case
+def overlapping_pool(m):
+    """Enough windows for an engine to share their scatter among its threads."""
+    x = m.normal(2, 8, 31, 30)
+    return _gradient(og.op("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4), x)
+
+
+@case
 def transformer(m):
     table, mix = m.weight(20, 8), m.weight(8, 24)
     h = og.take(table, m.input(m.rng.integers(20, size=(2, 7)), 2), 0)

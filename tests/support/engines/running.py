@@ -47,7 +47,7 @@ def _tract(path, feeds, expected):
 def _opencv(path, feeds, expected):
     import cv2
 
-    cv2.setNumThreads(1)
+    cv2.setNumThreads(4)
     net = cv2.dnn.readNetFromONNX(str(path))
     for name, array in feeds.items():
         net.setInput(array, name)
