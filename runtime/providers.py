@@ -37,6 +37,8 @@ _PROBE = '<ir_version: 8, opset_import: ["": 18]> p (float[n] x) => (float[1] y)
 _NOISE = re.compile(
     rb"(\x1b\[[\d;]*m)?\d.*(No registered plugin EP|Force fallback to CPU).*\n(\x1b\[m\n)?"
 )
+# With these no work is ever pending. They hold for a whole process, so every session has them.
+_IN_ORDER = {"maxNumPendingDispatches": 1, "storageBufferCacheMode": "disabled"}
 _STDERR_LOCK = threading.RLock()
 
 
@@ -92,11 +94,19 @@ def _without_noise() -> Iterator[None]:
         os.write(2, _NOISE.sub(b"", b"".join(lines)))
 
 
+@functools.cache
+def _webgpu_copies_early() -> bool:
+    """From 0.5 on, a copy into or out of a branch overtakes pending work, which gives zeros."""
+    plugins = importlib.metadata.distributions(name="onnxruntime-ep-webgpu")
+    return any(not plugin.version.startswith("0.4.") for plugin in plugins)
+
+
 def open_session(
     model: bytes | Path, options: Any, provider: Provider, device_id: int = 0, tf32: bool = False
 ) -> Any:
     """An InferenceSession that does not run a model again on the CPU when the provider fails."""
-    settings = {"use_tf32": int(tf32)} if provider == "cuda" else {}
+    settings: dict[str, Any] = {"use_tf32": int(tf32)} if provider == "cuda" else {}
+    settings |= _IN_ORDER if provider == "webgpu" and _webgpu_copies_early() else {}
     settings |= {"device_id": device_id} if device_id else {}
     providers = [CPU] if provider == "cpu" else [(NAMES[provider], settings), CPU]
     with _without_noise() if device_id or provider == "webgpu" else contextlib.nullcontext():

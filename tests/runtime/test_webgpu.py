@@ -88,3 +88,16 @@ def test_the_target_keeps_the_float_work_of_derivatives_on_the_device(name):
     of_floats = [f for f in left if f.node.startswith("grad") and "float" in f.reason]
     # The steps of a loop are counted on the host, and its body runs on the device.
     assert [each for each in of_floats if each.op_type != "Loop"] == []
+
+
+@only_there
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_values_pass_through_branches_that_run_on_the_cpu(dtype):
+    g = og.Graph()
+    x, is_on = g.input("x", dtype, ["n"]), g.input("is_on", "bool", [])
+    doubled = x + x
+    a = og.cond(is_on, lambda: og.cumsum(x, 0), lambda: x)
+    b = og.cond(is_on, lambda: og.op("Mod", x, doubled, fmod=1), lambda: x)
+    session = og.Session({"y": a - b}, "webgpu")
+    for _ in range(2):
+        assert session.run({"x": [1, 2, 3, 4], "is_on": True})["y"].tolist() == [0, 1, 3, 6]
