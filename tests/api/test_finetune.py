@@ -157,6 +157,18 @@ def test_nothing_is_overwritten_and_only_the_same_run_resumes():
     assert len(tune(points(), resume=True, epochs=2)) == 2
 
 
+def test_a_run_resumes_with_a_new_function_only_if_that_computes_the_same():
+    def doubled(last):
+        return lambda graph: last(next(iter(graph.outputs.values())) * 2)
+
+    save_classifier()
+    first = doubled(og.sin)
+    tune(points(), epochs=1, of=first)
+    with pytest.raises(og.Error, match="other data"):
+        tune(points(), resume=True, epochs=2, of=doubled(og.cos))
+    assert len(tune(points(), resume=True, epochs=2, of=doubled(og.sin))) == 2
+
+
 def spoilt(column, cell):
     data = {name: list(array) for name, array in points().items()}
     data[column][37] = cell
@@ -167,6 +179,7 @@ def spoilt(column, cell):
     "data, options, message",
     [
         (spoilt("target", 3), {}, "row 37 .*'target' holds the label 3.* 0 to 2"),
+        (points(), {"blank": -1}, "blank must be"),
         (spoilt("target", 1.5), {}, "row 37 .*'target' holds 1.5"),
         (spoilt("target", None), {}, "row 37 .*'target' is empty"),
         (spoilt("x", [1, 2]), {}, r"row 37 .*'x' has the shape \[2\].*\[4\]"),

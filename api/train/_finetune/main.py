@@ -16,6 +16,7 @@ from ...builder.graph import Graph
 from ...builder.importer.load import load
 from ...builder.ir.node import Origin, originating
 from ...builder.ir.tensor import Tensor
+from ...builder.ir.walk import ancestors
 from ...export.target import TargetName
 from ...gradgen.analysis.caches import results_of
 from ...runtime.providers import choose_provider
@@ -179,7 +180,7 @@ def finetune(
             preprocessor_config.json. The default is such a file beside the model, or else "0..1".
         size: The height and the width of a picture, if the model leaves them open.
         alphabet: For "ctc": a file with a character on each line, or a vocab.json.
-        blank: For "ctc": the class that stands for no character.
+        blank: For "ctc": the class that stands for no character, counted from 0.
         loss: A name as in `save_step`, or "output" to minimise `of` itself. By default it follows
             from the prediction and the target.
         lora: The modules to adapt, or a `LoRA`. Only they and a new head are then trained, and
@@ -209,6 +210,8 @@ def finetune(
         for key, value in locals().items()
         if key not in _FREE
     }
+    # A function prints its address, which is another in the process that resumes.
+    settings["of"] = getattr(of, "__qualname__", settings["of"])
     if not isinstance(model, str | os.PathLike):
         raise DTypeError(
             f"finetune takes the model by its path, not as a {type(model).__name__}. Write it to a "
@@ -218,6 +221,7 @@ def finetune(
     for name, count in {"epochs": epochs, **counts}.items():
         check_count(name, 1 if count is None and name in counts else count, 1)
     check_count("seed", seed, 0)
+    check_count("blank", blank, 0)
     check_count("patience", patience or 0, 0)
     if isinstance(validation, numbers.Real) and validation == 0:
         validation = None
@@ -287,6 +291,8 @@ def finetune(
             weights_digest(graph),
             plan.teacher.digest if plan.teacher else "",
         ]
+        if callable(of):
+            digests += (node.op.name for node in ancestors([y]))
         for purpose, split in (("train on", plan.training), ("validate on", plan.validation)):
             if split is not None:
                 digests.append(

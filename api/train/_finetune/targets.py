@@ -184,7 +184,10 @@ class Alphabet:
                 "the target is a text, and the model does not list its characters. Give --alphabet "
                 "a file with one on each line, in the order of the classes, without the blank."
             )
-        text = metadata["character"] if path is None else path.read_text("utf-8-sig")
+        try:
+            text = metadata["character"] if path is None else path.read_text("utf-8-sig")
+        except UnicodeDecodeError:
+            raise Error(f"the alphabet '{path}' is not in UTF-8. Save it so.") from None
         characters = text.removesuffix("\n").split("\n")
         characters += [" "] * (len(characters) == count - 2 and " " not in characters)
         if len(characters) != count - 1:
