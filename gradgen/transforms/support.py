@@ -91,7 +91,10 @@ def _is_steady(node: Node, mask: Tensor) -> bool:
     x, y = node.inputs[0], node.outputs[0]
     if mask.dims == () or mask.value is not None or not (x.has_rank and y.has_rank):
         return mask.dims == ()
-    return not varies(mask, x.ndim, _worked_on(node))
+    axes = _worked_on(node)
+    if node.op is P.TakeAlongAdd:
+        axes = [i for i in axes if i == node.attrs["axis"] or x.shape[i] != y.shape[i]]
+    return not varies(mask, x.ndim, axes)
 
 
 def _applied(node: Node, mask: Mask) -> Tensor:

@@ -328,3 +328,19 @@ def test_triangles_of_pairwise_differences(k, provider):
             expected = function(np, x)
         for actual, each in zip(run_model(model, {"x": x}, provider), expected, strict=True):
             np.testing.assert_allclose(actual, each, 1e-5)
+
+
+def test_ignored_labels_need_only_a_mask_of_rows(provider):
+    g, rng = og.Graph(), np.random.default_rng(0)
+    h, labels = g.input("h", "float32", ["n", 4]), g.input("labels", "int64", ["n"])
+    matrix = rng.normal(size=(4, 600)).astype(np.float32)
+    w = g.weight("w", matrix)
+    model = og.to_onnx({"dw": og.grad(og.train.cross_entropy(h @ w, labels), w)})
+    assert [node.op_type for node in model.graph.node].count("ScatterElements") == 1
+
+    rows = rng.normal(size=(3, 4)).astype(np.float32)
+    rows[1] = np.nan
+    p = np.exp(rows[::2] @ matrix)
+    expected = rows[::2].T @ (p / p.sum(1, keepdims=True) - np.eye(600)[[5, 7]]) / 2
+    (found,) = run_model(model, {"h": rows, "labels": np.array([5, -100, 7])}, provider)
+    np.testing.assert_allclose(found, expected, atol=1e-5)
