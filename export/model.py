@@ -171,7 +171,9 @@ def assemble(
     used: set[Value | None] = set()
     spare = emitter.ints(0)
     constants = list(emitter.constants.values())
-    constants += block.part_constants(set(constants))
+    # The runtime merges equal steps of two settled branches only if they share their constants.
+    if emitter.target.spans_devices:
+        constants += block.part_constants(set(constants))
     block.prune(used)
     if emitter.draws > 1:
         block.part_random_steps(spare)

@@ -30,6 +30,8 @@ _Statement = Callable[..., Tensor]
 
 # Det multiplies its pivots in float32, and gives 0 for an orthogonal matrix of 430 rows.
 _LARGEST_FOR_DET = 64
+# It also takes 100 ns or more for each matrix of a batch, however small.
+_QUICKER_THAN_DET = range(1, 5)
 
 
 def _factoring(function: Callable[[Tensor], LU | LDU], permutations: int) -> Primitive:
@@ -53,7 +55,7 @@ def _computes(op: Primitive) -> Callable[[_Statement], _Statement]:
         def rule(y: Tensor, a: Tensor, *others: Tensor) -> Tensors | None:
             has_kernel = op is P.Det and y.dtype == FLOAT32
             has_kernel = has_kernel and sizes.at_least(_LARGEST_FOR_DET, a.shape[-1])
-            if has_kernel:
+            if has_kernel and (y.size == 1 or a.shape[-1] not in _QUICKER_THAN_DET):
                 return None
             # A matrix and its transpose share their factors, so the file may hold only the one.
             source, is_transposed = _untransposed(a)

@@ -83,7 +83,9 @@ def _needless_threshold(y: Tensor, condition: Tensor, a: Tensor, b: Tensor) -> T
     if match.constant(threshold) is not None:
         return b if match.constant(threshold) >= _SATURATED[y.dtype] else None
     if y.dtype != FLOAT32 or not _is_worthwhile(y):
-        return None
+        # A sigmoid lies between 0 and 1, and Max takes a third of the time of Where.
+        is_quicker = is_slope and is_for_cpu() and not is_small(y)
+        return ops.maximum(b, ops.astype(condition, y.dtype)) if is_quicker else None
 
     def plain() -> Tensor:
         kept = kernel("Softplus", x, shape=x.shape) if is_value else _again(b, x)
