@@ -49,21 +49,32 @@ def is_one_part(w_shape: Shape, window: Window) -> bool:
 
 
 def _sum_over_taps(
-    part: Callable[[Dim, Dim], Tensor], w_shape: Shape, window: Window, like: Tensor
+    part: Callable[[Dim, Dim], Tensor],
+    w_shape: Shape,
+    window: Window,
+    like: Tensor,
+    side_by_side: bool = False,
 ) -> Tensor:
-    """The sum of `part(first tap, number of taps)`, since all patches at once may not fit."""
+    """The sum of `part(first tap, number of taps)`, since all patches at once may not fit.
+
+    With `side_by_side`, each part has its own taps along axis 1.
+    """
     taps, most = product(w_shape[2:]), _taps_in_part(w_shape, window)
     count = sizes.ceildiv(taps, most)
 
     def numbered(i: Dim) -> Tensor:
         return part(i * most, sizes.maximum(sizes.minimum(most, taps - i * most), 0))
 
+    def placed(found: Tensor, i: Dim) -> Tensor:
+        return ops.embed_axes(found, {1: (i * most, taps, 1)}) if side_by_side else found
+
+    def step(i: Tensor, total: Tensor) -> list[Tensor]:
+        return [total + placed(numbered(ops.as_size(i)), ops.as_size(i))]
+
     if isinstance(count, int) and 0 < count <= _MOST_UNROLLED:
-        return functools.reduce(P.Add, map(numbered, range(count)))
-    shape = part(0, 1).shape
-    return ops.fori_loop(
-        count, lambda i, total: [total + numbered(ops.as_size(i))], [ops.zeros(shape, like.dtype)]
-    )[0]
+        parts = list(map(numbered, range(count)))
+        return ops.concatenate(parts, 1) if side_by_side else functools.reduce(P.Add, parts)
+    return ops.fori_loop(count, step, [ops.zeros(placed(part(0, 1), 0).shape, like.dtype)])[0]
 
 
 def _offsets(x_shape: Shape, w_shape: Shape, y_shape: Shape, window: Window) -> list[Tensor]:
@@ -134,9 +145,9 @@ def conv_kernel(w_shape: Shape, x: Tensor, y: Tensor, window: Window) -> Tensor:
             # A product of two matrices may have no terms on any provider.
             pair = [ops.squeeze(t, 0) for t in (rows, patches)] if groups == 1 else [rows, patches]
             found = ops.reshape(P.MatMul(*pair), [outputs, count, inputs])
-        return ops.embed_axes(found, {1: (first, taps.size, 1)})
+        return found
 
-    return ops.reshape(_sum_over_taps(part, w_shape, window, x).mT, w_shape)
+    return ops.reshape(_sum_over_taps(part, w_shape, window, x, side_by_side=True).mT, w_shape)
 
 
 def suits_rows(w_shape: Shape, x_shape: Shape, window: Window) -> bool:
