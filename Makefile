@@ -115,7 +115,6 @@ test-webgpu-models: $(VENV)/.has-dev $(VENV)/.has-webgpu $(VENV)/.has-peers $(DR
 bench: $(VENV)/.has-peers $(VENV)/.has-train
 	$(BIN)/python benchmarks/run.py
 	$(BIN)/python benchmarks/targets.py
-	$(BIN)/python benchmarks/cpu_time.py 'gradient$$|forces|SGD|each sample|Gaussian'
 	$(BIN)/python benchmarks/small_steps.py
 	$(BIN)/python benchmarks/fine_tuning.py
 	$(BIN)/python benchmarks/epochs.py
