@@ -44,7 +44,7 @@ int main(void) {
     }
     float x[BATCH][2], logits[BATCH][CLASSES], rate = 0.5f, loss, total = 0;
     int64_t labels[BATCH];
-    bool accepted, finite[5];
+    float accepted, finite[5];
     int right = 0;
     for (int i = 1; i <= STEPS; i++) {
         draw_batch(x, labels);

@@ -221,7 +221,7 @@ def save_step(
 
     The file takes a batch, `learning_rate` and the state. It gives `loss`, and `next/X` for each
     input `X` of the state. If the loss or any part of the next state would not be finite, it gives
-    the old state back, and `step/accepted` is false. The first state goes to `path`, with
+    the old state back, and `step/accepted` is 0. The first state goes to `path`, with
     `.safetensors` in place of `.onnx`.
 
     Args:

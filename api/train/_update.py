@@ -183,5 +183,6 @@ class Update:
                 ops.all(finite) & is_sound,
                 dict(zip(state.inputs, outputs, strict=True)),
             )
-        flags = {ACCEPTED: accepted, FINITE: finite}
+            # As numbers, so that a driver can compare and log all outputs alike.
+            flags = {ACCEPTED: ops.astype(accepted, FLOAT32), FINITE: ops.astype(finite, FLOAT32)}
         return reported, {NEXT + name: tensor for name, tensor in carried.items()} | flags
