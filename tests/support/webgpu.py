@@ -12,9 +12,12 @@ from onnxgrad.runtime.providers import WEBGPU
 LIMITS = {
     r"test_value.*-arc(sin|cos)\b": "WGSL's asin and acos may be off by 7e-5",
     r"softplus_is_accurate|erfc_keeps": "WGSL's exp(x) may be off by 3 + 2|x| roundings",
+    r"test_values\[webgpu-float32-1e-06": "WGSL's exp leaves expit 1.7e-6 off",
+    r"gradient_0_at_0_and_no_hessian": "its Pow of 0 and a negative exponent is 0, not inf",
+    r"derivatives.*ConvTranspose.*strides=\[2,1,2]": "the forward node has three dimensions",
     r"any_threshold.*-(-1|2)-|in_the_tails.*Mish": "its Softplus or Tanh is inexact near 0",
     r"value.*-arctan]|arctan2_and|own_derivatives.*-atan": "WGSL's atan may err by 4096 roundings",
-    r"own_derivatives.*-(logaddexp_t|cross_e|power_s|length_s)": "it asks for the CPU's bits",
+    r"own_derivatives.*-(logaddexp_t|cross_e|power_s|length_s|xlog1py_t)": "not the CPU's bits",
     r"test_a_sum_of_no_exponentials": "ReduceMax fails on an empty input",
     r"test_empty_batch.*LpPool": "its derivative has a Conv, which fails on an empty batch",
     r"test_attention_over_nothing": "Softmax fails on an empty input",
