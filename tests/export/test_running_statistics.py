@@ -5,7 +5,15 @@ import onnx
 import pytest
 
 import onnxgrad as og
-from support.running import assert_close, export, op_types, plain_session, run, run_session
+from support.running import (
+    IS_ON_STAND_IN,
+    assert_close,
+    export,
+    op_types,
+    plain_session,
+    run,
+    run_session,
+)
 
 X = np.float32([[1, 2], [5, 9], [3, 3]])
 # ONNX Runtime gives equal small initializers one buffer, so the shift equals the mean.
@@ -29,8 +37,14 @@ def layer(kind):
     return g.input("x", "float32", ["n", 2]), w, normalise
 
 
+def session_of(model, provider):
+    if (provider != "cpu" or IS_ON_STAND_IN) and "BatchNormalization" in op_types(model):
+        pytest.xfail("the forward node itself: CUDA and WebGPU lack its training mode")
+    return plain_session(model, provider)
+
+
 def assert_every_run_gives(model, expected, provider):
-    session = plain_session(model, provider)
+    session = session_of(model, provider)
     feeds = {"x": X.copy(), **{name: np.float32(values) for name, values in STORED.items()}}
     for _ in range(3):
         for actual, value in zip(run_session(session, feeds), expected, strict=True):
@@ -80,7 +94,7 @@ def test_a_fresh_layer_gives_the_same_in_every_run(channels, provider):
     w = [g.weight(name, np.full(channels, start, np.float32)) for name, start in starts.items()]
     model = export([og.op("BatchNormalization", x, *w, training_mode=1)[0]])
     assert list(og.load(model).inputs) == ["x"]
-    session, batch = plain_session(model, provider), np.tile(X[:, :1], channels)
+    session, batch = session_of(model, provider), np.tile(X[:, :1], channels)
     for _ in range(3):
         (y,) = run_session(session, {"x": batch})
         assert_close(y, (batch - batch.mean(0)) / np.sqrt(batch.var(0) + 1e-5), 1e-5)

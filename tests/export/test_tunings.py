@@ -321,12 +321,15 @@ def test_triangles_of_pairwise_differences(k, provider):
         squares = ((x[:, None] - x[1:]) ** 2).sum(-1)
         return xp.tril(squares, k), xp.triu(1 / squares, k + 2)
 
-    model = export(function(og, og.Graph().input("x", "float32", ["n", 3])))
-    assert {"Trilu", "Expand"} <= set(op_types(model)) and "Where" not in op_types(model)
+    outputs = function(og, og.Graph().input("x", "float32", ["n", 3]))
+    default, tuned = export(outputs), export(outputs, target="cpu")
+    assert {"Trilu", "Expand"} <= set(op_types(tuned)) and "Where" not in op_types(tuned)
     for x in normal(0, 3), normal(1, 3), normal(6, 3):
         with np.errstate(divide="ignore"):
             expected = function(np, x)
-        for actual, each in zip(run_model(model, {"x": x}, provider), expected, strict=True):
+        found = run_model(default, {"x": x}, provider)
+        found += og.Session(tuned, "cpu").run({"x": x}).values()
+        for actual, each in zip(found, expected * 2, strict=True):
             np.testing.assert_allclose(actual, each, 1e-5)
 
 

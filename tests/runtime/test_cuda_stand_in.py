@@ -138,10 +138,11 @@ def test_to_device_moves_an_array_between_any_two_places(dtype, capfd):
 
 
 def test_a_trainer_keeps_its_state_on_the_device(tmp_path):
-    model = save_network(tmp_path / "model.onnx")
-    step = og.train.save_step(model, tmp_path / "step.onnx", "mse", "*", og.train.AdamW())
+    g = og.load(save_network(tmp_path / "model.onnx"))
+    # With a target the step would compare two sizes, which the stand-in cannot compute.
+    step = og.train.save_step(g, tmp_path / "step.onnx", og.mean(g["y"]), "*", og.train.AdamW())
     trainer = og.train.Trainer(step, provider="cuda", device_id=1)
-    feeds = {**batches(1)[0], "learning_rate": 0.1, **trainer._state}
+    feeds = {"x": batches(1)[0]["x"], "learning_rate": 0.1, **trainer._state}
     outputs = trainer._session.run_on_device(feeds)
     assert {each._place for each in (*trainer._state.values(), *outputs.values())} == {("cuda", 1)}
 

@@ -26,7 +26,6 @@ LIMITS = {
     r"long_sums_do_not_drift.*shape1|a_long_sum_does_not": "a matrix product adds in sequence",
     r"test_running_sums.*1000003": "CumSum is quadratic, which takes the software driver too long",
     r"test_every_float_type.*ThresholdedRelu": "the forward kernel fails in float16",
-    r"runs_repeat_and_feeds.*(result|output)-weight|a_fresh_layer": "it has no training BatchNorm",
     r"test_vision_transformer.*dynamo": "its own Resize has antialias, which the provider lacks",
 }
 

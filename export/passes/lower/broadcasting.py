@@ -116,6 +116,9 @@ def _triangle(y: Tensor, condition: Tensor, a: Tensor, b: Tensor) -> Tensor | No
     sides = match.operands(condition, P.LessOrEqual)
     if not sides or a.dims != y.dims or match.constant(b) != 0 or not _is_worthwhile(y):
         return None
+    if current().target.spans_devices and not at_least(y.size, 1):
+        # CUDA's kernel fails on an empty batch.
+        return None
     for is_upper, (above, k) in enumerate((sides, sides[::-1])):
         places = match.operands(above, P.Sub)
         if k.dims == () and places and all(map(_counts_along, places, (1, 2), (y, y))):
