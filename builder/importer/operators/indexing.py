@@ -8,6 +8,7 @@ minimum, ties share the derivative evenly. A product never divides, so it is exa
 from ... import ops
 from ... import primitives as P
 from ...dtypes import INT64, is_float
+from ...errors import ShapeError
 from ...ir import sizes
 from ...ir.sizes import Shape, product
 from ...ir.tensor import Tensor
@@ -24,6 +25,8 @@ def _gather(x: Tensor, index: Tensor, *, axis: int = 0) -> Tensor:
 
 @importer("GatherElements", keep=False)
 def _gather_elements(x: Tensor, index: Tensor, *, axis: int = 0) -> Tensor:
+    if index.ndim != x.ndim:
+        raise ShapeError(f"GatherElements needs an index of the rank of {x!r}, not {index!r}.")
     return P.TakeAlong(x, ops.as_index(index, "GatherElements"), axis=ops.as_axis(axis, x.ndim))
 
 
