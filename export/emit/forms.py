@@ -118,9 +118,13 @@ def _power(e: Emitter, node: Node) -> Value:
 def _divide(e: Emitter, node: Node) -> Value:
     (a, b), (y,) = node.inputs, node.outputs
     # ONNX Runtime's DivMulFusion leaves a graph that does not load where two 1 / x meet in a Mul.
-    is_number = is_float(y.dtype) and a.node.op is P.Constant and a.size == 1
-    if is_number and y.dims == b.dims and a.node.attrs["storage"].array().item() == 1:
-        return e.op("Reciprocal", b)
+    is_number = is_float(y.dtype) and a.node.op in (P.Constant, P.Weight) and a.size == 1
+    if is_number and a.node.attrs["storage"].array().item() == 1:
+        if a.node.op is P.Constant and y.dims == b.dims:
+            return e.op("Reciprocal", b)
+        if a.node.op is P.Weight and not _looks_like(1, b):
+            # A weight may be replaced, so it stays. A Sum of one operand keeps the Mul away.
+            return e.op("Sum", e.op("Div", a, b))
     if _looks_like(1, b):
         return _times(e, e.op("Div", a, _times(e, b, 2)), 2)
     return e.op("Div", a, b)

@@ -17,6 +17,7 @@ from support.running import assert_close, export, run
 pytestmark = pytest.mark.filterwarnings("ignore:y does not depend")
 
 SHORT, LONG, BLOCK = 24, 5_000, 250
+ONCE_FAILED = [2182]
 
 
 def seeds(edit):
@@ -32,7 +33,7 @@ def compare(seed):
     )
 
 
-@pytest.mark.parametrize("seed", range(SHORT))
+@pytest.mark.parametrize("seed", [*range(SHORT), *ONCE_FAILED])
 def test_an_edited_program(seed):
     compare(seed)
 
