@@ -6,6 +6,7 @@ import onnxruntime
 import pytest
 
 import onnxgrad as og
+from onnxgrad.builder import ops
 from onnxgrad.export.emit.sites import captures, nested_nodes
 from support.running import assert_close_overall, export, op_types, run_model
 
@@ -155,6 +156,14 @@ def test_a_constant_index_needs_no_scatter(provider):
     assert "ScatterElements" not in op_types(model)
     expected = np.cos(rows) * [1, 2, 0, 3]
     assert_close_overall(run_model(model, {"x": rows}, provider)[0], expected, 1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint16", "uint64"])
+def test_integers_are_added_at_a_constant_index(dtype):
+    rows, index = og.Graph().input("rows", dtype, ["n", 6]), og.constant([0, -1, 1, 3, 1, 3])
+    model = export([ops.take_add(rows, index, 4, 1)])
+    (found,) = run_model(model, {"rows": np.array([[1, 2, 3, 4, 5, 6]], dtype)})
+    assert found.tolist() == [[1, 8, 0, 12]]
 
 
 @pytest.mark.parametrize("count", [255, 256, 3000])

@@ -76,7 +76,9 @@ def _take_add(
     may_claim = current().target.has_every_scatter
     by_rows = may_claim and is_sparse and is_large and is_wide(product(y.shape[axis + 1 :]))
     by_slots = not is_sparse and not sizes.at_least(_LEAST_UPDATES, count)
-    if may_race(rows.size) and count != 1 and (table := known_slots(index, length)) is not None:
+    # ReduceSum lacks most integer types.
+    may_sum = is_float(y.dtype) and may_race(rows.size) and count != 1
+    if may_sum and (table := known_slots(index, length)) is not None:
         return ops.squeeze(sum_axis(ops.take(with_zero_row(rows, axis), table, axis), axis), axis)
     if not may_gather or not (by_rows or by_slots):
         return scatter_rows(ops.zeros_like(y), index, rows, axis)
