@@ -158,15 +158,15 @@ def test_nothing_is_overwritten_and_only_the_same_run_resumes():
 
 
 def test_a_run_resumes_with_a_new_function_only_if_that_computes_the_same():
-    def doubled(last):
-        return lambda graph: last(next(iter(graph.outputs.values())) * 2)
+    def prediction(last=og.sin, factor=2, axis=1):
+        return lambda graph: last(og.softmax(next(iter(graph.outputs.values())) * factor, axis))
 
     save_classifier()
-    first = doubled(og.sin)
-    tune(points(), epochs=1, of=first)
-    with pytest.raises(og.Error, match="other data"):
-        tune(points(), resume=True, epochs=2, of=doubled(og.cos))
-    assert len(tune(points(), resume=True, epochs=2, of=doubled(og.sin))) == 2
+    tune(points(), epochs=1, of=prediction())
+    for other in (prediction(last=og.cos), prediction(factor=3), prediction(axis=0)):
+        with pytest.raises(og.Error, match="another model or prediction"):
+            tune(points(), resume=True, epochs=2, of=other)
+    assert len(tune(points(), resume=True, epochs=2, of=prediction())) == 2
 
 
 def spoilt(column, cell):

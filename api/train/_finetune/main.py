@@ -16,7 +16,6 @@ from ...builder.graph import Graph
 from ...builder.importer.load import load
 from ...builder.ir.node import Origin, originating
 from ...builder.ir.tensor import Tensor
-from ...builder.ir.walk import ancestors
 from ...export.target import TargetName
 from ...gradgen.analysis.caches import results_of
 from ...runtime.providers import choose_provider
@@ -29,7 +28,7 @@ from .._optimizers import SGD, Optimizer, check_count
 from .._step import SavedStep, save_step
 from .._trainer import Trainer
 from .._update import Update
-from .._weights.identity import weights_digest
+from .._weights.identity import computation_digest, weights_digest
 from .batches import Reading
 from .checking import checked_digest, require_causal
 from .folder import RunFolder
@@ -98,8 +97,9 @@ def _progress(folder: RunFolder, inputs: str) -> Progress:
     fields = json.loads(progress_in(folder.checkpoint) or "{}")
     if fields.get("inputs") != inputs:
         raise Error(
-            f"cannot resume the run in {str(folder.path)!r}: it was made with another model, "
-            "other data or another validation. Give the same again, or choose another output."
+            f"cannot resume the run in {str(folder.path)!r}: it was made with another model or "
+            "prediction, other data or another validation. Give the same again, or choose another "
+            "output."
         )
     return Progress(**fields)._replace(history=tuple(fields["history"]))
 
@@ -292,7 +292,7 @@ def finetune(
             plan.teacher.digest if plan.teacher else "",
         ]
         if callable(of):
-            digests += (node.op.name for node in ancestors([y]))
+            digests.append(computation_digest(graph, y))
         for purpose, split in (("train on", plan.training), ("validate on", plan.validation)):
             if split is not None:
                 digests.append(

@@ -7,9 +7,11 @@ from collections.abc import Container, Mapping
 import numpy as np
 
 from ...builder.dtypes import FLOAT32, FLOAT64, HALVES
+from ...builder.files.description import structure_digest
 from ...builder.files.storage import Storage
 from ...builder.graph import Graph
 from ...builder.ir.tensor import Tensor
+from ...export.model import assemble
 
 
 def _digest(text: str, weights: Mapping[str, Storage], without: Container[str]) -> str:
@@ -79,3 +81,9 @@ def fingerprint(
 def weights_digest(graph: Graph) -> str:
     """Of all the initializers, which alone tell two models of one architecture apart."""
     return _digest("", _storages({n: w for n, w in graph.weights.items() if not _is_lifted(w)}), ())
+
+
+def computation_digest(graph: Graph, y: Tensor) -> str:
+    """Of how `y` is computed from the graph's inputs and weights, with every axis and constant."""
+    model, stored = assemble({"y": y})
+    return _digest(structure_digest(model.graph, ()), stored, graph.weights)
