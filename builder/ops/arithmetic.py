@@ -83,7 +83,8 @@ def _logical(op: Primitive, name: str) -> Callable[..., Tensor]:
             )
         return op(*(as_bool(operand, name) for operand in operands))
 
-    _documented(function, name, f"Compute `numpy.{name}` of bool Tensors, with broadcasting.")
+    takes = "one bool Tensor" if op is P.Not else "two bool Tensors, with broadcasting"
+    _documented(function, name, f"Compute `numpy.{name}` of {takes}.")
     return function
 
 

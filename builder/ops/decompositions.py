@@ -227,6 +227,12 @@ def solve_triangular(
 
     Returns:
         `x`, which is `[..., n]` for a vector and otherwise `[..., n, k]`.
+
+    Example:
+        >>> a = og.Graph().input("a", "float64", [2, 2])
+        >>> x = og.linalg.solve_triangular(a, [4, 8])
+        >>> og.Session({"x": x}).run({"a": [[2, 1], [0, 4]]})["x"]
+        array([1., 2.])
     """
     a, b = (as_float(each, "solve_triangular") for each in common(a, b))
     a = square_matrices(a, "solve_triangular")

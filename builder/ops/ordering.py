@@ -76,7 +76,10 @@ def sort(x: Operand, axis: int | None = -1, descending: bool = False) -> Tensor:
 
 
 def argsort(x: Operand, axis: int | None = -1, descending: bool = False) -> Tensor:
-    """Find the indices that sort `x` along `axis`, like a stable `numpy.argsort`."""
+    """Find the indices that sort `x` along `axis`, like a stable `numpy.argsort`.
+
+    With `descending`, the index of the largest element comes first.
+    """
     return _sorted(x, axis, descending)[1]
 
 
